@@ -1,0 +1,2 @@
+from . import games as games
+from .errors import InputError as InputError

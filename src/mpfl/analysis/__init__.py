@@ -1,0 +1,1 @@
+"""Theory, checks, sweeps, plots and reports."""

@@ -1,0 +1,1 @@
+"""What a game is: players, what they observe, and their constraint sets."""

@@ -1,0 +1,1 @@
+"""One round (propose, combine, commit), and the loop that repeats it."""

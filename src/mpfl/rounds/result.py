@@ -1,0 +1,96 @@
+"""What a solve returns."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from mpfl.errors import MpflError
+
+
+class Status(StrEnum):
+    """Why a run ended."""
+
+    CONVERGED = "converged"
+    COMPLETED = "completed"
+    """`tol=None` asked for the whole budget, and it was run."""
+    BUDGET_SPENT = "budget_spent"
+    DIVERGED = "diverged"
+    STALLED = "stalled"
+    INFEASIBLE = "infeasible"
+    """No strategies within the players' own sets meet the shared constraints."""
+    NOT_BEST_RESPONSE = "not_best_response"
+    """The iteration came to rest where a player can still gain: a maximum or a saddle of its loss, say."""
+    SAMPLING_NOISE = "sampling_noise"
+    """The drawn samples' game is solved, but fresh samples move a best response by more than `tol`."""
+    INTERRUPTED = "interrupted"
+
+
+@dataclass(frozen=True)
+class EquilibriumCheck:
+    """What each player found on trying to do better alone. Each array has one entry per player."""
+
+    names: list[str]
+    gains: np.ndarray
+    """The largest fall in the player's loss that it found, in the units of that loss."""
+    distances: np.ndarray
+    """How far the player is from a best response, relative to the size of the strategies."""
+    content: np.ndarray
+    """Whether the player has no reason to move, within the tolerance."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether every player is content."""
+        return bool(self.content.all())
+
+    @property
+    def discontent(self) -> list[str]:
+        """The names of the players who would rather move."""
+        return [self.names[index] for index in np.flatnonzero(~self.content)]
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """The strategies that a run ended on, its verdict and its cost."""
+
+    x: list[Any]
+    """Each player's strategy, shaped like its `x0`, in NumPy float64, and inside its own constraint set."""
+    names: list[str]
+    status: Status
+    message: str
+    """The verdict in plain words, with what to try after a failure."""
+    rounds: int
+    bits_up: int
+    bits_down: int
+    oracle_calls: int
+    """Per-sample gradients, over all players."""
+    multipliers: np.ndarray
+    """The price of each shared constraint: positive at an upper bound, negative at a lower one."""
+    history: dict[str, np.ndarray]
+    """A row per round from round 0: `round`, `bits`, `oracle_calls`, `residual`, and with a reference `error`."""
+    check: EquilibriumCheck | None
+    """`None` after `tol=None`, divergence or an interruption."""
+    settings: dict[str, Any]
+    """The method, tolerance, budgets, seed and runner, as JSON values."""
+    transport: dict[str, int] = field(default_factory=dict)
+    """What a runner with a network counted on it."""
+
+    @property
+    def converged(self) -> bool:
+        """Whether `x` is an equilibrium to the tolerance asked for."""
+        return self.status is Status.CONVERGED
+
+    def __repr__(self) -> str:
+        return f"<Result {self.status}: {self.rounds} rounds, {self.bits_up + self.bits_down} bits>"
+
+
+class NotConverged(MpflError):
+    """A run ended without an equilibrium. `result` holds where it got to."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return self.result.message

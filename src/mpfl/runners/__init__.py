@@ -1,0 +1,1 @@
+"""Where the players of a solve run."""
