@@ -1,0 +1,71 @@
+"""What a game says about its own result. The command, the saved tables and the report all draw on it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from mpfl.games.tables.writing import write_csv
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table of names and numbers, held by column."""
+
+    name: str
+    """The CSV file's name, without its suffix."""
+    title: str
+    header: Sequence[str]
+    columns: Sequence[Sequence[Any] | np.ndarray]
+    brief: bool = False
+    """Whether it is worth printing on a terminal."""
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    @property
+    def file_name(self) -> str:
+        """The CSV file's name."""
+        return f"{self.name}.csv"
+
+    def rows(self, most: int | None = None) -> Iterator[tuple[Any, ...]]:
+        """The rows, or the first few, as Python values."""
+        columns = [
+            column[:most].tolist() if isinstance(column, np.ndarray) else islice(column, most)
+            for column in self.columns
+        ]
+        return zip(*columns, strict=True)
+
+    def write(self, folder: Path, *, private: bool = False) -> None:
+        """Save it as a CSV file in the folder."""
+        write_csv(folder / self.file_name, self.header, self.rows(), private=private)
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A picture, as the numbers in it."""
+
+    title: str
+    kind: Literal["lines", "stack", "dots"]
+    labels: Sequence[str]
+    """One for each value of a series."""
+    series: dict[str, np.ndarray]
+    quantity: str
+    """What the values measure."""
+    guides: dict[str, np.ndarray] = field(default_factory=dict)
+    """Dashed lines to compare the series with."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A result in the game's own terms."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    """What `mpfl solve --json` prints as `summary`."""
+    headlines: dict[str, Any] = field(default_factory=dict)
+    """The few numbers to read first, by their captions."""
+    sheets: list[Sheet] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Users' tables: read as they were saved, or refused with the file, row and column."""

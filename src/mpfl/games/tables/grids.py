@@ -1,0 +1,153 @@
+"""A file's cells, before any of them is taken for a header or a number."""
+
+import csv
+import datetime
+import glob
+import io
+import numbers
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from mpfl.errors import InputError
+from mpfl.games.tables.spec import TableSpec
+from mpfl.games.text import read_text, require_file, some, suggest
+
+MAX_BYTES = 256 << 20
+MAX_CELLS = 20_000_000
+
+Cell = str | float
+"""Text without the spaces around it, or a value that the file itself stores as a number. An empty cell is `""`."""
+Rows = Iterator[tuple[int, Sequence[Cell]]]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One way to see a file as rows: a sheet of a workbook, or text cut at one separator."""
+
+    place: str
+    rows: Callable[[], Rows]
+    """Each row with the number that the user's editor shows for it."""
+    separator: str | None = None
+
+
+@contextmanager
+def open_grids(spec: TableSpec) -> Iterator[list[Grid]]:
+    """Every way to see the file as rows. The header decides between them."""
+    place, suffix = str(spec.path), spec.path.suffix.lower()
+    if spec.data is not None:
+        columns = [list(spec.data[name]) for name in spec.data]
+        if len(set(map(len, columns))) > 1:
+            raise InputError(f"The columns of {place} differ in length.")
+        yield [Grid(place, partial(_typed_rows, list(spec.data), list(zip(*columns, strict=True))))]
+    elif suffix in (".xlsx", ".xlsm"):
+        with closing(_open_workbook(spec)) as workbook:
+            yield [_sheet_grid(f"{place}, sheet {sheet.title!r}", sheet) for sheet in _sheets(workbook, spec)]
+    elif suffix in (".parquet", ".pq"):
+        yield [Grid(place, partial(_typed_rows, *_read_parquet(spec)))]
+    elif suffix in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise InputError(f"{place}: save this workbook as .xlsx or .csv.")
+    else:
+        text = read_text(spec.path, max_bytes=MAX_BYTES, encoding=spec.encoding)
+        _limit_cells(place, max(map(text.count, ",;\t|")) + text.count("\n"))
+        yield [Grid(place, partial(_text_rows, place, text, separator), separator) for separator in ",;\t|"]
+
+
+def _limit_cells(place: str, cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"{place} has more than the limit of {MAX_CELLS:,} cells.")
+
+
+def _text_rows(place: str, text: str, separator: str) -> Rows:
+    # Without `strict`, a quote that is never closed swallows the rows after it.
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for row in reader:
+            yield line, [cell.strip() for cell in row]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{place}, row {line}: check the quotation marks from here on ({error}).") from None
+
+
+def _typed_rows(header: Sequence[Any], records: Sequence[Sequence[Any]]) -> Rows:
+    yield 0, [str(name).strip() for name in header]
+    for number, record in enumerate(records, start=1):
+        yield number, [_cell(value) for value in record]
+
+
+def _cell(value: Any) -> Cell:
+    if type(value) is float or type(value) is int:
+        return value
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, datetime.timedelta):  # how a spreadsheet holds 24:00
+        return "{}:{:02}".format(*divmod(round(value.total_seconds() / 60), 60))
+    if type(value) is datetime.datetime:  # a spreadsheet's fractions of a day fall just short of the hour
+        return (value + datetime.timedelta(milliseconds=500)).isoformat(" ", "seconds")
+    return "" if value is None else str(value).strip()
+
+
+@contextmanager
+def _damage_refused(place: object, kind: str) -> Iterator[None]:
+    """The readers of binary formats raise errors of every type on a damaged file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{place} cannot be read as {kind}: {str(error).partition(chr(10))[0]}") from error
+
+
+def _open_workbook(spec: TableSpec) -> Any:
+    import openpyxl
+
+    require_file(spec.path, max_bytes=MAX_BYTES)
+    with _damage_refused(spec.path, "a workbook"), warnings.catch_warnings(action="ignore", category=UserWarning):
+        with zipfile.ZipFile(spec.path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise InputError(f"{spec.path} unpacks to more than the limit of {MAX_BYTES >> 20} MiB.")
+        return openpyxl.load_workbook(spec.path, read_only=True, data_only=True)
+
+
+def _sheets(workbook: Any, spec: TableSpec) -> list[Any]:
+    sheets = [sheet for sheet in workbook.worksheets if spec.sheet in (None, sheet.title)]
+    if not sheets:
+        names = workbook.sheetnames
+        raise InputError(
+            f"{spec.path} has no sheet {spec.sheet!r}, only {some(names)}.{suggest(str(spec.sheet), names)}"
+        )
+    return sheets
+
+
+def _sheet_grid(place: str, sheet: Any) -> Grid:
+    def rows() -> Rows:
+        sheet.reset_dimensions()  # some programs state too few rows, and the rest would be dropped
+        cells = 0
+        with _damage_refused(place, "a workbook"):
+            for number, row in enumerate(sheet.iter_rows(values_only=True), start=1):
+                _limit_cells(place, cells := cells + max(len(row), 1))
+                yield number, [_cell(value) for value in row]
+
+    return Grid(place, rows)
+
+
+def _read_parquet(spec: TableSpec) -> tuple[list[str], list[tuple[Any, ...]]]:
+    import duckdb
+
+    require_file(spec.path, max_bytes=MAX_BYTES)
+    offline: dict[str, Any] = {"autoinstall_known_extensions": False}
+    with _damage_refused(spec.path, "Parquet"), duckdb.connect(config=offline) as database:
+        database.execute("SET TimeZone = 'UTC'")
+        table = database.read_parquet(glob.escape(str(spec.path.resolve())), hive_partitioning=False)
+        _limit_cells(str(spec.path), len(table) * len(table.columns))
+        # Columns go by position, so that no name from the file enters the query.
+        cells = [
+            f"#{position}::{'DOUBLE' if kind.id == 'double' else 'VARCHAR'}"
+            for position, kind in enumerate(table.types, start=1)
+        ]
+        return table.columns, table.project(", ".join(cells)).fetchall()

@@ -1,0 +1,55 @@
+"""How a game file names a table."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
+
+
+class TableSpec(BaseModel):
+    """A path, a path with options, or from Python a DataFrame or a dict of columns."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    path: Path
+    sheet: str | None = None
+    encoding: str = "utf-8-sig"
+    decimal: Literal[".", ","] | None = None
+    columns: dict[str, str] = {}
+    """The table's own heading for each column that it calls something else."""
+    time_zone: ZoneInfo | None = None
+    skip_incomplete_days: bool = False
+    data: Any = None
+    """Columns held in memory. `path` then only names the table in messages."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_short_forms(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str | os.PathLike):
+            return {"path": value}
+        if hasattr(value, "keys") and len(value) and all(map(_is_column, (value[key] for key in value))):
+            return {"path": f"<{info.field_name}>", "data": value}
+        if not isinstance(value, Mapping | cls):
+            raise ValueError('give a path in quotes, or { path = "...", ... }')
+        return value
+
+    @field_validator("path")
+    @classmethod
+    def _beside_the_game_file(cls, path: Path, info: ValidationInfo) -> Path:
+        return (info.context or {}).get("folder", Path()) / path
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not a text encoding") from None
+        return encoding
+
+
+def _is_column(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | Mapping)

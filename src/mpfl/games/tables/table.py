@@ -1,0 +1,167 @@
+"""A table with its header found, whose columns come out as checked names and numbers."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import numpy as np
+
+from mpfl.errors import InputError
+from mpfl.games.tables.grids import Cell
+from mpfl.games.tables.spec import TableSpec
+from mpfl.games.tables.spelling import decimal_marks, read_number, read_time_of_day
+from mpfl.games.tables.writing import unescape
+from mpfl.games.text import fold, printable
+
+YES_NO = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_TOTALS = {"total", "totals", "sum", "grand_total"}
+
+
+def find_column(headings: Sequence[str], column: str, renamed: Mapping[str, str]) -> list[int]:
+    """The positions of the headings that mean `column`. A unit in brackets may follow the name."""
+    wanted = fold(renamed.get(column, column))
+    folded = [fold(heading) for heading in headings]
+    if wanted not in folded:
+        folded = [re.sub(r"_?[(\[][^(\[]*[)\]]$", "", heading) for heading in folded]
+    return [position for position, heading in enumerate(folded) if heading == wanted]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of cells under their headings. Whatever is refused is refused with its file, row and column."""
+
+    spec: TableSpec
+    place: str
+    separator: str | None
+    headings: list[str]
+    columns: list[Sequence[Cell]]
+    rows: Sequence[int]
+    """Each row's number in the file."""
+    notes: list[str] = field(default_factory=list)
+    """What was left out in reading, for the user to see."""
+    _positions: dict[str, list[int]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, column: str) -> bool:
+        return bool(self._find(column))
+
+    def heading(self, column: str) -> str:
+        """The column's name as the file spells it."""
+        return self.headings[self._position(column)]
+
+    def cells(self, column: str) -> Sequence[Cell]:
+        """The column as it was read."""
+        return self.columns[self._position(column)]
+
+    def refuse(self, index: int, column: str, problem: str) -> NoReturn:
+        """Raise an error about the cell in the `index`-th row of data."""
+        raise InputError(f"{self.place}, row {self.rows[index]}, column {self.heading(column)!r}: {problem}")
+
+    def require(self, column: str, holds: np.ndarray, rule: str | Callable[[int], str]) -> None:
+        """Refuse the first row where `holds` is false. `rule` follows the cell's value, or words the whole problem."""
+        if not holds.all():
+            index = int(np.argmin(holds))
+            cell = self.cells(column)[index]
+            problem = (
+                rule(index) if callable(rule) else f"{_shown(cell)} {rule}" if cell != "" else "the cell is empty."
+            )
+            others = np.count_nonzero(~holds) - 1
+            self.refuse(index, column, problem + (f" Other rows like it: {others:,}." if others else ""))
+
+    def texts(self, column: str) -> list[str]:
+        """The column as text, with no empty cell."""
+        texts = [_text(cell) for cell in self.cells(column)]
+        self.require(column, np.array([bool(text) for text in texts]), "is empty.")
+        return texts
+
+    def names(self, column: str, *, unique: bool) -> list[str]:
+        """The column as names. Where they may repeat, two spellings of one name are refused."""
+        names = self.texts(column)
+        first: dict[str, int] = {}
+        for index, name in enumerate(names):
+            if not name.isprintable() and printable(name) != name:
+                self.refuse(index, column, f"{_shown(name)} holds a control character.")
+            earlier = first.setdefault(name if unique else fold(name), index)
+            if unique and earlier != index:
+                self.refuse(index, column, f"{_shown(name)} is also in row {self.rows[earlier]}. Name each one once.")
+            if names[earlier] != name:
+                spelling = f"{names[earlier]!r} in row {self.rows[earlier]}"
+                self.refuse(index, column, f"is {name!r} the same as {spelling}? Spell them alike, or further apart.")
+        if unique and len(names) > 1 and fold(names[-1]) in _TOTALS:
+            self.refuse(len(names) - 1, column, f"{names[-1]!r} looks like a row of totals. Delete or rename it.")
+        return names
+
+    def numbers(self, *columns: str, clock: Sequence[str] = (), yes_no: bool = False) -> list[np.ndarray]:
+        """The columns as finite numbers, all under one decimal mark.
+
+        A cell of a `clock` column may also be a time like `18:30`, and with `yes_no` any cell may be yes or no.
+        """
+        decimal = self.spec.decimal or self._decimal_mark(columns)
+        return [self._numbers(column, decimal, column in clock, yes_no) for column in columns]
+
+    def _numbers(self, column: str, decimal: str, clock: bool, yes_no: bool) -> np.ndarray:
+        def read(cell: Cell) -> float:
+            if clock and isinstance(cell, str) and ":" in cell:
+                return read_time_of_day(cell)
+            if yes_no and isinstance(cell, str) and cell.lower() in YES_NO:
+                return YES_NO[cell.lower()]
+            return read_number(cell, decimal)
+
+        cells, values = self.cells(column), None
+        if decimal == "." and not any("_" in cell for cell in cells if isinstance(cell, str)):  # Python reads 1_0
+            with suppress(ValueError):
+                values = np.array(cells, dtype=float)
+        if values is None:
+            known = {cell: read(cell) for cell in set(cells)}
+            values = np.array([known[cell] for cell in cells], dtype=float)
+
+        expected = "an hour like 18, 18.5 or 18:30" if clock else "a number"
+        if not (finite := np.isfinite(values)).all() and decimal_marks(cells[int(np.argmin(finite))]) in (".", ","):
+            expected += f" with this table's decimal mark, {decimal!r}"
+        self.require(column, finite, f"is not {expected}.")
+        return values
+
+    def _decimal_mark(self, columns: Sequence[str]) -> str:
+        """The mark of the first cell that can be read in one way only."""
+        doubtful = None
+        for column in columns:
+            for index, cell in enumerate(self.cells(column)):
+                if isinstance(cell, str) and ("." in cell or "," in cell):
+                    marks = decimal_marks(cell)
+                    if len(marks) == 1:
+                        return marks
+                    # Programs that write points between thousands also write semicolons between cells.
+                    if marks and not doubtful and ("," in cell or self.separator == ";"):
+                        doubtful = index, column, cell
+        if doubtful:
+            index, column, cell = doubtful
+            readings = " or ".join(f"{read_number(cell, mark):.12g}" for mark in ".,")
+            fix = f'{{ path = "{self.spec.path.name}", decimal = "," }} or decimal = "."'
+            self.refuse(index, column, f"{cell!r} could be {readings}. Name the table in the game file as {fix}.")
+        return "."
+
+    def _find(self, column: str) -> list[int]:
+        if column not in self._positions:
+            self._positions[column] = find_column(self.headings, column, self.spec.columns)
+        return self._positions[column]
+
+    def _position(self, column: str) -> int:
+        positions = self._find(column)
+        if len(positions) != 1:
+            raise InputError(f"{self.place} has {len(positions) or 'no'} columns called {column!r}; it needs one.")
+        return positions[0]
+
+
+def _text(cell: Cell) -> str:
+    if isinstance(cell, str):
+        return unescape(" ".join(unicodedata.normalize("NFC", cell).split()))
+    return "" if cell != cell else str(cell).removesuffix(".0")
+
+
+def _shown(cell: Cell) -> str:
+    return repr(cell[:57] + "..." if isinstance(cell, str) and len(cell) > 60 else cell)
