@@ -1,0 +1,16 @@
+from .catalog import charging as charging
+from .catalog import cournot as cournot
+from .catalog import load as load
+from .catalog import load_player as load_player
+from .catalog import load_roster as load_roster
+from .catalog import load_terms as load_terms
+from .catalog import own_sheets as own_sheets
+from .catalog import personalized as personalized
+from .quadratic import quadratic as quadratic
+from .source import LoadedGame as LoadedGame
+from .spectrum import spectrum as spectrum
+from .splitting import Split as Split
+from .splitting import split as split
+from .summary import Chart as Chart
+from .summary import Sheet as Sheet
+from .summary import Summary as Summary

@@ -1,0 +1,1 @@
+"""`charging`: electric vehicles that choose when to charge, at a price that rises with the total load."""

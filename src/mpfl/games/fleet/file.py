@@ -1,0 +1,89 @@
+"""The keys of a `charging` game file."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpfl.errors import InputError
+from mpfl.games.fleet.game import Feeder, drivers
+from mpfl.games.fleet.outcome import schedule_sheet, summarize
+from mpfl.games.fleet.vehicles import Vehicles, read_vehicles
+from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part, Positive
+from mpfl.games.source import LoadedGame, require_player
+from mpfl.games.summary import Sheet
+from mpfl.games.tables.hourly import HOUR_LABELS, HOURS, hourly_sheet, read_hourly_load
+from mpfl.games.tables.spec import TableSpec
+from mpfl.games.text import counted
+from mpfl.model.game import Game
+from mpfl.model.observation import Sum
+from mpfl.model.player import Player
+from mpfl.model.roster import Roster
+
+
+class FleetFile(GameFile):
+    """A vehicle's hours, need and rate are its own. The base load, the prices and the limit are public."""
+
+    family = "charging"
+
+    vehicles: TableSpec | None = None
+    base_load: TableSpec
+    base_price: Number = 0.0
+    price_slope: Positive
+    wear: NotNegative = 0.0
+    feeder_limit: Number | None = None
+    roster: Names | None = None
+    """Every vehicle's name, where `vehicles` has only one party's rows."""
+
+    def build(self) -> LoadedGame:
+        vehicles, (feeder, notes) = self._vehicles(self.roster), self._feeder()
+        room = np.inf if feeder.limit is None else (feeder.limit - feeder.base_load).sum()
+        if vehicles.energy.sum() > room:
+            need = f"the vehicles need {vehicles.energy.sum():g} in all"
+            raise InputError(f"{self._place}: {need}, but feeder_limit leaves only {room:g} above the base load.")
+        game = Game(drivers(vehicles, feeder, self.wear), Sum(), feeder.constraint(len(vehicles.names)))
+        description = f"Charging: {counted(len(vehicles.names), 'vehicle')}"
+        summary = partial(summarize, vehicles, feeder, self.wear)
+        return LoadedGame(game, description, summary, vehicles.notes + notes, self.inputs())
+
+    def build_roster(self) -> Roster:
+        names = self.roster or self._vehicles(None).names
+        return Roster(dict.fromkeys(names, np.zeros(HOURS)), Sum(), self._feeder()[0].constraint(len(names)))
+
+    def build_player(self, name: str) -> Player:
+        if self.roster:
+            require_player(name, self.roster)
+        return drivers(self._vehicles([name]), self._feeder()[0], self.wear)[0]
+
+    def terms(self) -> dict[str, Any]:
+        return {"game": self.family, **self.model_dump(include={"base_price", "price_slope", "wear", "feeder_limit"})}
+
+    def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
+        return [schedule_sheet([name], np.array([strategy]))]
+
+    def parts(self) -> tuple[Part, dict[str, Part]]:
+        vehicles = self._vehicles(self.roster)
+        base_load = hourly_sheet("base_load", self._feeder()[0].base_load[None, :])
+        own = {
+            name: Part({"vehicles": "vehicles.csv"}, [vehicles.take([position]).sheet()])
+            for position, name in enumerate(vehicles.names)
+        }
+        return Part({"base_load": base_load.file_name, "roster": vehicles.names}, [base_load]), own
+
+    def _vehicles(self, names: list[str] | None) -> Vehicles:
+        spec = self.needed("vehicles", self.vehicles)
+        vehicles = read_vehicles(spec)
+        if names is None:
+            return vehicles
+        self.match_roster(str(spec.path), vehicles.names, self.roster, wanted=names)
+        positions = {name: position for position, name in enumerate(vehicles.names)}
+        return vehicles.take([positions[name] for name in names])
+
+    def _feeder(self) -> tuple[Feeder, list[str]]:
+        load = read_hourly_load(self.base_load, positive=False)
+        base, days = load.values.mean(axis=0), len(load.values)
+        if self.feeder_limit is not None and base.max() > self.feeder_limit:
+            peak = f"the base load alone is {base.max():g} at {HOUR_LABELS[base.argmax()]}"
+            raise InputError(f"{self._place}: {peak}, above feeder_limit = {self.feeder_limit:g}.")
+        averaged = [f"{self.base_load.path}: the base load is the mean of its {days:,} days."] if days > 1 else []
+        return Feeder(base, self.base_price, self.price_slope, self.feeder_limit), load.notes + averaged

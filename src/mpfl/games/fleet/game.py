@@ -1,0 +1,54 @@
+"""Charging as a game."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpfl.games.fleet.vehicles import Vehicles
+from mpfl.games.tables.hourly import HOURS
+from mpfl.model.constraints import FixedTotal
+from mpfl.model.player import Player
+
+
+@dataclass(frozen=True)
+class Feeder:
+    """The price in an hour is `base_price` + `price_slope`·(base load + the fleet's load)."""
+
+    base_load: np.ndarray
+    base_price: float
+    price_slope: float
+    limit: float | None
+    """On base load plus the fleet's load, in each hour."""
+
+    def price(self, fleet_load: np.ndarray | float) -> np.ndarray:
+        """Each hour's price."""
+        return self.base_price + self.price_slope * (self.base_load + fleet_load)
+
+    def constraint(self, vehicles: int) -> Any:
+        """The limit as a shared constraint, with a row for each hour."""
+        if self.limit is None:
+            return None
+        from scipy.optimize import LinearConstraint
+        from scipy.sparse import eye_array, kron
+
+        totals = kron(np.ones((1, vehicles)), eye_array(HOURS), format="csr")
+        return LinearConstraint(totals, -np.inf, self.limit - self.base_load)
+
+
+def vehicle_loss(charge: Any, others: Any, _: None, idle_price: Any, price_slope: Any, wear: Any) -> Any:
+    """The day's bill and wear. `idle_price` is each hour's price if no vehicle charges."""
+    return (idle_price + price_slope * (charge + others) + 0.5 * wear * charge) @ charge
+
+
+def drivers(vehicles: Vehicles, feeder: Feeder, wear: float) -> list[Player]:
+    """A player for each vehicle, which starts by charging evenly over its stay."""
+    most = vehicles.at_full_rate(vehicles.stay)
+    reach = most.sum(axis=1)
+    need = np.minimum(vehicles.energy, reach)
+    even = most * (need / reach)[:, None]
+    params = {"idle_price": feeder.price(0.0), "price_slope": feeder.price_slope, "wear": wear}
+    return [
+        Player(vehicle_loss, start, None, params, FixedTotal(0.0, upper, total), name)
+        for name, start, upper, total in zip(vehicles.names, even, most, need.tolist(), strict=True)
+    ]

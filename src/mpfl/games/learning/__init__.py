@@ -1,0 +1,1 @@
+"""`personalized`: sites that each fit their own model, drawn towards the mean of the others'."""

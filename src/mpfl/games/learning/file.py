@@ -1,0 +1,115 @@
+"""The keys of a `personalized` game file."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from mpfl.errors import InputError
+from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part
+from mpfl.games.learning.game import site
+from mpfl.games.learning.outcome import Study
+from mpfl.games.learning.sites import Samples, Task, feature_columns, read_samples
+from mpfl.games.source import LoadedGame
+from mpfl.games.summary import Sheet
+from mpfl.games.tables.reading import read_table
+from mpfl.games.tables.spec import TableSpec
+from mpfl.games.tables.table import Table
+from mpfl.games.text import counted, fold, some
+from mpfl.model.game import Game
+from mpfl.model.observation import Mean
+from mpfl.model.player import Player
+from mpfl.model.roster import Roster
+
+
+class LearningFile(GameFile):
+    """A site's rows, and the scale of its features, are its own. The names of the columns are public."""
+
+    family = "personalized"
+
+    task: Task
+    target: str
+    coupling: NotNegative
+    ridge: NotNegative = 0.0
+    features: Names | None = None
+    ignore: list[str] = []  # noqa: RUF012 (Pydantic copies defaults)
+    holdout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    holdout_seed: Annotated[int, Field(ge=0)] = 0
+    sites: dict[str, TableSpec] = {}  # noqa: RUF012
+    roster: Names | None = None
+    """Every site's name, where `sites` has only one party's table."""
+
+    def build(self) -> LoadedGame:
+        features, samples, notes = self._read(self._names())
+        study = self._study(features, samples)
+        for name, training in study.training.items():
+            if constant := [feature for feature, same in zip(features, training.constant, strict=True) if same]:
+                notes.append(f"Site {name!r} has one value only for {some(constant)}, so its model gives that 0.")
+        game = Game([self._site(name, study) for name in samples], Mean())
+        sizes = f"{counted(len(samples), 'site')}, {counted(len(features), 'feature')}"
+        description = f"Personalised {self.task} regression of {self.target}: {sizes}"
+        return LoadedGame(game, description, lambda result: study.summarize(result.x), notes, self.inputs())
+
+    def build_roster(self) -> Roster:
+        return Roster(dict.fromkeys(self._names(), np.zeros(len(self._features()) + 1)), Mean())
+
+    def build_player(self, name: str) -> Player:
+        return self._site(name, self._own_study(name))
+
+    def terms(self) -> dict[str, Any]:
+        agreed = self.model_dump(include={"task", "target", "coupling", "ridge"})
+        return {"game": self.family, **agreed, "features": self._features()}
+
+    def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
+        return self._own_study(name).summarize([strategy]).sheets
+
+    def parts(self) -> tuple[Part, dict[str, Part]]:
+        features, samples, _ = self._read(self._names())
+        holdout = self.model_dump(include={"holdout", "holdout_seed"}, exclude_defaults=True)
+        own = {
+            name: Part({**holdout, "sites": {name: "samples.csv"}}, [rows.sheet(features, self.target)])
+            for name, rows in samples.items()
+        }
+        return Part({"roster": list(samples)}, []), own
+
+    def _names(self) -> list[str]:
+        names = self.roster or list(self.sites)
+        if len(names) < 2:
+            raise InputError(f'{self._place}: list two or more tables under [sites], each as name = "file.csv".')
+        return names
+
+    def _features(self) -> list[str]:
+        """The features in the order that all sites use: as listed, or else as in the first site's table."""
+        if self.features and self.ignore:
+            raise InputError(f"{self._place}: give 'features' or 'ignore', not both.")
+        if self.features and fold(self.target) in map(fold, self.features):
+            raise InputError(f"{self._place}: the target {self.target!r} is also listed under 'features'.")
+        if self.roster or self.features:
+            return self.needed("features", self.features)
+        return feature_columns(self._tables(self._names()), self.target, self.ignore)
+
+    def _tables(self, names: list[str]) -> list[Table]:
+        self.match_roster("[sites]", list(self.sites), self.roster, wanted=names)
+        return [read_table(self.sites[name], self.target, *(self.features or [])) for name in names]
+
+    def _read(self, names: list[str]) -> tuple[list[str], dict[str, Samples], list[str]]:
+        tables = self._tables(names)
+        from_tables = not (self.roster or self.features) and names == self._names()
+        features = feature_columns(tables, self.target, self.ignore) if from_tables else self._features()
+        samples = [read_samples(table, features, self.target, self.task) for table in tables]
+        for table in tables:
+            if self.holdout and len(table) < 2:
+                raise InputError(f"{table.place} has one row, so none can be held out.")
+        return features, dict(zip(names, samples, strict=True)), [note for table in tables for note in table.notes]
+
+    def _study(self, features: list[str], samples: dict[str, Samples]) -> Study:
+        training, held_out = dict(samples), {}
+        for name, rows in samples.items() if self.holdout else ():
+            training[name], held_out[name] = rows.hold_out(self.holdout, self.holdout_seed)
+        return Study(self.task, self.ridge, features, training, held_out)
+
+    def _own_study(self, name: str) -> Study:
+        return self._study(*self._read([name])[:2])
+
+    def _site(self, name: str, study: Study) -> Player:
+        return site(name, study.training[name], self.task, self.ridge, self.coupling)

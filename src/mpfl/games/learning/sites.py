@@ -1,0 +1,92 @@
+"""A site's samples, read from its table and put on its own scale."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from mpfl.errors import InputError
+from mpfl.games.summary import Sheet
+from mpfl.games.tables.table import Table
+from mpfl.games.text import fold, suggest
+
+Task = Literal["linear", "logistic"]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Rows of features in the site's own units, and the target of each."""
+
+    features: np.ndarray
+    target: np.ndarray
+
+    @cached_property
+    def constant(self) -> np.ndarray:
+        """Which features never vary. Their standard deviation may round to something other than zero."""
+        return np.ptp(self.features, axis=0) == 0
+
+    @cached_property
+    def standard(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each feature's centre and scale. A constant one is only centred."""
+        centre = np.where(self.constant, self.features[0], self.features.mean(axis=0))
+        return centre, np.where(self.constant, 1.0, self.features.std(axis=0))
+
+    def design(self) -> np.ndarray:
+        """The standardised features, then a column of ones for the intercept."""
+        centre, scale = self.standard
+        return np.column_stack([(self.features - centre) / scale, np.ones(len(self.target))])
+
+    def in_own_units(self, weights: np.ndarray) -> np.ndarray:
+        """The model that predicts the same from the features as they are in the table, with its intercept last.
+
+        A constant feature gets 0. Its weight is borrowed from other sites, on a scale that this site does not have.
+        """
+        centre, scale = self.standard
+        coefficients = np.where(self.constant, 0.0, weights[:-1] / scale)
+        return np.append(coefficients, weights[-1] - coefficients @ centre)
+
+    def hold_out(self, fraction: float, seed: int) -> tuple["Samples", "Samples"]:
+        """The rows to train on, and a random `fraction` of them set aside: at least one of each."""
+        rows = len(self.target)
+        held = np.random.default_rng(seed).permutation(rows) < np.clip(round(fraction * rows), 1, rows - 1)
+        return Samples(self.features[~held], self.target[~held]), Samples(self.features[held], self.target[held])
+
+    def sheet(self, features: Sequence[str], target: str) -> Sheet:
+        """The samples as a table that reads back."""
+        return Sheet("samples", "Samples", [*features, target], [*self.features.T, self.target])
+
+
+def feature_columns(tables: Sequence[Table], target: str, ignore: Sequence[str]) -> list[str]:
+    """Every column but the target and those to ignore, in the first table's order. All tables must have the same."""
+    found = []
+    for table in tables:
+        left_out = {table.heading(column) for column in [target, *ignore] if column in table}
+        renamed = {fold(heading): column for column, heading in table.spec.columns.items()}
+        found.append([renamed.get(fold(name), name) for name in table.headings if name and name not in left_out])
+        if any(not name and set(cells) != {""} for name, cells in zip(table.headings, table.columns, strict=True)):
+            table.notes.append(f"{table.place}: left out a column that has no heading.")
+
+    for column in ignore:
+        if not any(column in table for table in tables):
+            hint = suggest(column, tables[0].headings)
+            raise InputError(f"No site has the column {column!r} that 'ignore' lists.{hint}")
+    for table, columns in zip(tables[1:], found[1:], strict=True):
+        for lacking, having, names in ((table, tables[0], found[0]), (tables[0], table, columns)):
+            if absent := [name for name in names if name not in lacking]:
+                raise InputError(
+                    f"{lacking.place} has no column {absent[0]!r}, which {having.place} has."
+                    f"{suggest(absent[0], lacking.headings)} To do without it, list it under 'ignore'."
+                )
+    return found[0]
+
+
+def read_samples(table: Table, features: Sequence[str], target: str, task: Task) -> Samples:
+    """The table's rows. Yes and no, or true and false, count as 1 and 0."""
+    if not features:
+        raise InputError(f"{table.place} has no feature beside the target {target!r}.")
+    *columns, outcome = table.numbers(*features, target, yes_no=True)
+    if task == "logistic":
+        table.require(target, (outcome == 0) | (outcome == 1), "must be 0 or 1 in a logistic task.")
+    return Samples(np.column_stack(columns), outcome)

@@ -1,0 +1,1 @@
+"""`cournot`: an electricity market in which owners choose their units' hourly output."""

@@ -1,0 +1,128 @@
+"""The keys of a `cournot` game file."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpfl.errors import InputError
+from mpfl.games.game_file import GameFile, NotNegative, Part, Positive
+from mpfl.games.market.game import OBSERVE, Demand, emissions_limit, owner
+from mpfl.games.market.outcome import dispatch_sheet, summarize
+from mpfl.games.market.units import Grouping, Ownership, Units, read_ownership, read_units
+from mpfl.games.source import LoadedGame, require_player
+from mpfl.games.summary import Sheet
+from mpfl.games.tables.hourly import HOURS, HourlyLoad, hourly_sheet, read_hourly_load
+from mpfl.games.tables.spec import TableSpec
+from mpfl.games.text import counted, some
+from mpfl.model.game import Game
+from mpfl.model.player import Player
+from mpfl.model.roster import Roster
+
+
+class MarketFile(GameFile):
+    """Costs, capacities and load are the owners' own. Who owns which unit, and what it emits, is public."""
+
+    family = "cournot"
+
+    generators: TableSpec | None = None
+    load: TableSpec | None = None
+    reference_price: Positive
+    elasticity: Positive
+    emissions_cap: NotNegative | None = None
+    roster: TableSpec | None = None
+    """Every unit's owner and emissions: for a case, or where `generators` has only one owner's rows."""
+    owners: Grouping | None = None
+
+    def build(self) -> LoadedGame:
+        units, load = self._units(), self._load()
+        demand = self._demand(load)
+        players = [owner(name, units.take(own), demand) for name, own in units.by_owner().items()]
+        game = Game(players, OBSERVE, self._shared(units))
+        sizes = [counted(len(players), "owner"), counted(len(units.unit), "unit"), counted(len(load.values), "day")]
+        summary = partial(summarize, units, demand, self.emissions_cap)
+        return LoadedGame(game, f"Cournot market: {some(sizes)}", summary, units.notes + load.notes, self.inputs())
+
+    def build_roster(self) -> Roster:
+        units = self._ownership()
+        strategies = {name: np.zeros((len(own), HOURS)) for name, own in units.by_owner().items()}
+        return Roster(strategies, OBSERVE, self._shared(units))
+
+    def build_player(self, name: str) -> Player:
+        return owner(name, self._units(name), self._demand(self._load()))
+
+    def terms(self) -> dict[str, Any]:
+        return {"game": self.family, **self.model_dump(include={"reference_price", "elasticity", "emissions_cap"})}
+
+    def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
+        return [dispatch_sheet(self._units(name), strategy)]
+
+    def parts(self) -> tuple[Part, dict[str, Part]]:
+        units, load = self._units(), hourly_sheet("load", self._load().values)
+        public = Ownership(units.owner, units.unit, None if self.emissions_cap is None else units.emissions)
+        keys = {"generators": "generators.csv", "load": load.file_name}
+        own = {name: Part(keys, [units.take(own).sheet("generators"), load]) for name, own in units.by_owner().items()}
+        return Part({"roster": "roster.csv"}, [public.sheet("roster")]), own
+
+    def _load(self) -> HourlyLoad:
+        return read_hourly_load(self.needed("load", self.load), positive=True)
+
+    def _demand(self, load: HourlyLoad) -> Demand:
+        return Demand.through(load.values, self.reference_price, self.elasticity)
+
+    def _shared(self, units: Ownership) -> Any:
+        if self.emissions_cap is not None and units.emissions is None:
+            raise InputError(f"{self._place}: emissions_cap needs a column 'emissions' in the generators or roster.")
+        return emissions_limit(units, self.emissions_cap)
+
+    def _is_case(self) -> bool:
+        return self.generators is not None and self.generators.path.suffix.lower() == ".m"
+
+    def _ownership(self) -> Ownership:
+        if self._is_case():
+            return self._units()
+        return read_ownership(self.roster or self.needed("generators", self.generators)).in_player_order()
+
+    def _units(self, name: str | None = None) -> Units:
+        """All the units, or one owner's, in player order."""
+        generators = self.needed("generators", self.generators)
+        idle: list[str] = []
+        if self._is_case():
+            from mpfl.games.market.matpower import read_case
+
+            if (self.owners is None) == (self.roster is None):
+                choices = (
+                    'owners = "area", "zone", "bus" or "unit", or else a roster table with the columns unit and owner'
+                )
+                raise InputError(f"{self._place}: a MATPOWER case names no owners. Give either {choices}.")
+            units, idle = read_case(generators, self.owners or "unit")
+        elif self.owners:
+            raise InputError(f"{self._place}: 'owners' is for a MATPOWER case. A table has a column 'owner'.")
+        else:
+            units = read_units(generators)
+
+        if self.roster:
+            return self._as_listed(units, read_ownership(self.roster), name, idle)
+        if name is None:
+            return units.in_player_order()
+        require_player(name, units.by_owner())
+        return units.take(units.by_owner()[name])
+
+    def _as_listed(self, units: Units, roster: Ownership, name: str | None, idle: list[str]) -> Units:
+        """The units that the roster lists for an owner or for all, with the roster's order, owners and emissions."""
+        generators, listing = self.needed("generators", self.generators).path, self.needed("roster", self.roster).path
+        roster = roster.take(np.flatnonzero(~np.isin(roster.unit.astype(str), idle)))
+        owner_of = dict(zip(roster.unit, roster.owner, strict=True))
+        for unit, stated in zip(units.unit, units.owner, strict=True):
+            if unit not in owner_of or not (self._is_case() or owner_of[unit] == stated):
+                raise InputError(f"{listing} does not list unit {unit!r} of {generators} under its owner.")
+        if name is not None:
+            require_player(name, roster.by_owner())
+        roster = roster.in_player_order() if name is None else roster.take(roster.by_owner()[name])
+        positions = {unit: position for position, unit in enumerate(units.unit)}
+        if absent := [unit for unit in roster.unit if unit not in positions]:
+            raise InputError(f"{generators} lacks {counted(len(absent), 'unit')} of {listing}: {some(absent)}.")
+        units = units.take(np.array([positions[unit] for unit in roster.unit]))
+        emissions = units.emissions if roster.emissions is None else roster.emissions
+        return replace(units, owner=roster.owner, emissions=emissions, notes=units.notes + roster.notes)

@@ -1,0 +1,74 @@
+"""What every way of describing a game has to offer: a built-in name, a game file or a Python file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mpfl.errors import InputError
+from mpfl.games.summary import Sheet, Summary
+from mpfl.games.text import some, suggest
+from mpfl.model.game import Game
+from mpfl.model.player import Player
+from mpfl.model.roster import Roster
+from mpfl.rounds.result import Result
+
+
+@dataclass(frozen=True)
+class LoadedGame:
+    """A game, and how to put a result of it into its own terms."""
+
+    game: Game
+    description: str
+    """One line on what was read."""
+    summarize: Callable[[Result], Summary] = lambda _: Summary()
+    notes: list[str] = field(default_factory=list)
+    """What was left out or assumed in reading, for the user to see."""
+    inputs: list[Path] = field(default_factory=list)
+    """The files that were read, which no output may replace."""
+
+
+Share = Callable[[Path], Path | str]
+"""Writes one party's files into an empty folder, and returns the spec that loads them."""
+
+
+class Source(ABC):
+    """A description of a game, of which each party to a federation needs only a part."""
+
+    @abstractmethod
+    def build(self) -> LoadedGame:
+        """The whole game, from every player's data."""
+
+    @abstractmethod
+    def build_roster(self) -> Roster:
+        """The public description, from no player's private data."""
+
+    @abstractmethod
+    def build_player(self, name: str) -> Player:
+        """One player, from its own data alone."""
+
+    @abstractmethod
+    def shares(self) -> tuple[Share, dict[str, Share]]:
+        """The coordinator's share of the files, and each player's."""
+
+    def terms(self) -> dict[str, Any]:
+        """The settings beyond the roster on which all parties must agree, as JSON values."""
+        return {}
+
+    def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
+        """One player's strategy as tables, from its own data alone."""
+        return []
+
+
+def require_player(name: str, names: Collection[str]) -> None:
+    """Refuse a name that is not a player's."""
+    if name not in names:
+        raise InputError(f"The game has no player {name!r}, only {some(list(names))}.{suggest(name, names)}")
+
+
+def player_named(game: Game, name: str) -> Player:
+    """One player of a whole game."""
+    players = dict(zip(game.roster.names, game.players, strict=True))
+    require_player(name, players)
+    return players[name]
