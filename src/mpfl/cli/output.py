@@ -1,0 +1,124 @@
+"""A result on the terminal, as JSON, and in the folder of `--out`."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from mpfl.analysis.report.wording import Excerpt, excerpt, shown, strategies_sheet, succeeded, traffic, verdict
+from mpfl.analysis.results import FILES, describe, save_result, to_json, write_json
+from mpfl.errors import InputError
+from mpfl.games.source import LoadedGame
+from mpfl.games.summary import Summary
+from mpfl.games.text import printable
+from mpfl.rounds.result import Result
+
+MAX_ROWS = 24
+MAX_COLUMNS = 7
+
+
+@contextmanager
+def stdout_kept_clean(wanted: bool) -> Iterator[None]:
+    """Send to standard error whatever a user's code prints, in this process or in one that it starts."""
+    if not wanted:
+        yield
+        return
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def prepare_folder(folder: Path) -> None:
+    """Learn before the run, and not after it, whether its result can be saved."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def summarize_and_save(loaded: LoadedGame, result: Result, folder: Path | None) -> Summary:
+    """The game's summary. Given a folder, the result is saved first, so that a fault in a summary cannot lose it."""
+    if folder:
+        _spare_inputs(folder, FILES, loaded.inputs)
+        save_result(result, folder)
+    with np.errstate(all="ignore"):  # a diverged run's numbers overflow
+        summary = loaded.summarize(result)
+        if folder:
+            from mpfl.analysis.report.page import write_report
+
+            _spare_inputs(folder, [sheet.file_name for sheet in summary.sheets], loaded.inputs)
+            write_json(folder / "summary.json", to_json(summary.values))
+            for sheet in summary.sheets:
+                sheet.write(folder)
+            write_report(result, folder / "report.html", summary, title=loaded.description, notes=loaded.notes)
+    return summary
+
+
+def _spare_inputs(folder: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
+    for path in [folder / name for name in names if (folder / name).exists()]:
+        if any(source.exists() and source.samefile(path) for source in inputs):
+            raise InputError(f"{path} is one of the game's own files, and would be replaced. Choose another --out.")
+
+
+def print_notes(notes: Sequence[str]) -> None:
+    """Say on standard error what was left out or assumed in reading."""
+    for note in notes:
+        typer.echo(f"Note: {printable(note)}", err=True)
+
+
+def print_json(result: Result, summary: Summary, notes: Sequence[str] = ()) -> None:
+    """Print the result as one JSON object."""
+    content = {"x": dict(zip(result.names, result.x, strict=True)), "summary": summary.values, "notes": list(notes)}
+    typer.echo(json.dumps(describe(result) | to_json(content), allow_nan=False))
+
+
+def print_result(result: Result, summary: Summary, title: str, folder: Path | None = None) -> None:
+    """Print the game's short tables, then its headline figures and the verdict, which stay on the screen."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(printable(title), style="bold", soft_wrap=True)
+    for sheet in summary.sheets or [strategies_sheet(result)]:
+        if sheet.brief:
+            _print_table(console, excerpt(sheet, rows=MAX_ROWS, columns=MAX_COLUMNS))
+
+    figures = dict(summary.headlines)
+    if len(result.multipliers) and not summary.sheets:
+        figures["Prices of shared constraints"] = result.multipliers
+    if result.check:
+        figures["Largest gain from deviating"] = f"{result.check.gains.max():.2g}"
+    grid = Table.grid(padding=(0, 2))
+    for caption, value in (figures | traffic(result)).items():
+        grid.add_row(shown(caption), shown(value))
+    console.print("", grid, "", sep="")
+    console.print(verdict(result), style="bold green" if succeeded(result) else "bold red")
+    console.print(shown(result.message), soft_wrap=True)
+    if folder:
+        console.print(printable(f"Saved in {folder}. Open {folder / 'report.html'} in a browser."), soft_wrap=True)
+
+
+def _print_table(console: Console, part: Excerpt) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading, numeric in zip(part.header, part.numeric, strict=True):
+        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+    for row in part.rows:
+        table.add_row(*row)
+    console.print(f"\n{printable(part.title)}", style="bold")
+    console.print(table)
+    if part.left_out:
+        console.print(f"and {part.left_out}, which --out saves", style="dim")
