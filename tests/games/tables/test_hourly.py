@@ -81,7 +81,7 @@ def test_a_clock_change_is_refused_or_left_out_with_a_note(read, eve, hours):
     zone = ZoneInfo("Europe/Berlin")
     in_utc = [eve.replace(tzinfo=zone).astimezone(UTC) + timedelta(hours=hour) for hour in range(hours)]
     local = [moment.astimezone(zone) for moment in in_utc]
-    with pytest.raises(InputError, match="hour 2.*Did the clocks change"):
+    with pytest.raises(InputError, match=r"hour 2.*Did the clocks change"):
         read("time", local)
     for times, options in [(local, {}), (in_utc, {"time_zone": "Europe/Berlin"})]:
         load = read("time", times, skip_incomplete_days=True, **options)

@@ -133,7 +133,7 @@ def test_the_sheet_that_has_the_columns_is_read(tmp_path):
         read(both)
     with pytest.raises(InputError, match="sheet 'broken', row 7, column 'Capacity': the cell is empty"):
         read(both, sheet="broken")
-    with pytest.raises(InputError, match="no sheet 'New'.*Did you mean 'new'"):
+    with pytest.raises(InputError, match=r"no sheet 'New'.*Did you mean 'new'"):
         read(both, sheet="New")
 
 

@@ -98,14 +98,14 @@ def _curves(axes: Axes, chart: Chart) -> dict[str, Any]:
     floor = np.zeros(len(chart.labels))
     for name, values in series.items():
         if chart.kind == "stack":
-            drawn[name] = axes.stairs(floor + values, edges, baseline=floor, fill=True)
+            drawn[name] = axes.stairs(floor + values, edges, baseline=floor, fill=True, alpha=0.65)
             floor = floor + values
         else:
             drawn[name] = axes.stairs(values, edges, baseline=None, linewidth=2)
     if chart.kind == "stack":
         drawn = dict(reversed(drawn.items()))
     for number, (name, values) in enumerate(chart.guides.items()):
-        dashes, colour = [("--", "#555555"), ("-", "#cc3311")][number % 2]
+        dashes, colour = [("--", "#111111"), ("-", "#cc3311")][number % 2]
         drawn[name] = axes.stairs(values, edges, baseline=None, linewidth=1.3, linestyle=dashes, color=colour)
     step = -(-len(chart.labels) // 8)
     axes.set_xticks(edges[:-1:step], list(map(_label, chart.labels[::step])))

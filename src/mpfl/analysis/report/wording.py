@@ -43,10 +43,10 @@ def _column(values: tuple[Any, ...]) -> list[str]:
         return [shown(value) for value in values]
     sizes = [abs(value) for value in values if math.isfinite(value)]
     largest = max(sizes, default=0)
-    if not 1e-3 <= largest < 1e15:
-        return [shown(value) for value in values]
-    places = max(0, 4 - math.floor(math.log10(largest)))
-    return [f"{value:z,.{places}f}" if math.isfinite(value) else shown(value) for value in values]
+    spec = f"z,.{max(0, 4 - math.floor(math.log10(largest)))}f" if 1e-3 <= largest < 1e15 else "z.2e"
+    if largest == 0:
+        spec = "z.0f"
+    return [format(value, spec) if math.isfinite(value) else shown(value) for value in values]
 
 
 def shown(value: Any) -> str:

@@ -86,6 +86,7 @@ def read_samples(table: Table, features: Sequence[str], target: str, task: Task)
     """The table's rows. Yes and no, or true and false, count as 1 and 0."""
     if not features:
         raise InputError(f"{table.place} has no feature beside the target {target!r}.")
+    table.refuse_totals(table.headings[0])
     *columns, outcome = table.numbers(*features, target, yes_no=True)
     if task == "logistic":
         table.require(target, (outcome == 0) | (outcome == 1), "must be 0 or 1 in a logistic task.")

@@ -19,7 +19,7 @@ HOURS = 24
 HOUR_LABELS = [f"{hour:02}:00" for hour in range(HOURS)]
 
 _DAY_COLUMNS = ("day", "date")
-_TIME_COLUMNS = ("hour", "time", "timestamp", "datetime", "date_time", "date")
+_TIME_COLUMNS = ("timestamp", "datetime", "date_time", "hour", "time", "date")
 # A date only tells which rows make up one day, so it does not matter whether 01/02/2024 is in January or February.
 _DATE = (
     r"(\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d{1,4}|\d{1,2}\.?[- ][^\W\d]{3,9}\.?[- ]\d{2,4}|[^\W\d]{3,9}\.? \d{1,2},? \d{4})"

@@ -86,15 +86,21 @@ class Table:
         for index, name in enumerate(names):
             if not name.isprintable() and printable(name) != name:
                 self.refuse(index, column, f"{_shown(name)} holds a control character.")
-            earlier = first.setdefault(name if unique else fold(name), index)
+            earlier = first.setdefault(name if unique else fold(name).rstrip(".,;"), index)
             if unique and earlier != index:
                 self.refuse(index, column, f"{_shown(name)} is also in row {self.rows[earlier]}. Name each one once.")
             if names[earlier] != name:
                 spelling = f"{names[earlier]!r} in row {self.rows[earlier]}"
                 self.refuse(index, column, f"is {name!r} the same as {spelling}? Spell them alike, or further apart.")
-        if unique and len(names) > 1 and fold(names[-1]) in _TOTALS:
-            self.refuse(len(names) - 1, column, f"{names[-1]!r} looks like a row of totals. Delete or rename it.")
+        if unique:
+            self.refuse_totals(column)
         return names
+
+    def refuse_totals(self, column: str) -> None:
+        """Refuse a last row that this column labels as the sum of the others."""
+        last = self.cells(column)[-1]
+        if len(self) > 1 and fold(str(last)).rstrip(":") in _TOTALS:
+            self.refuse(len(self) - 1, column, f"{last!r} looks like a row of totals. Delete or rename it.")
 
     def numbers(self, *columns: str, clock: Sequence[str] = (), yes_no: bool = False) -> list[np.ndarray]:
         """The columns as finite numbers, all under one decimal mark.
