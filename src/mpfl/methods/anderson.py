@@ -1,0 +1,5 @@
+import equinox as eqx
+
+
+class Anderson(eqx.Module):
+    memory: int | None = None

@@ -1,0 +1,76 @@
+"""A player's side of the equilibrium check: could it do better alone?"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mpfl.methods.minimiser import Problem, evaluate
+from mpfl.methods.responder import Responder
+from mpfl.model import randomness
+from mpfl.model.group import Group
+
+_FRESH_SAMPLES = 65_536
+# Proximal weights, relative to the stiffness. Without one, the best response to a linear loss would be infinitely
+# far away however small its slope.
+_FIRM, _SLIGHT = 1e-2, 1e-6
+# Restarts, relative to the size of the strategy: near ones fall off a maximum or a saddle, far ones find other valleys.
+_RESTARTS = (1e-2, -1e-2, 1.0, -1.0, 4.0, -4.0)
+
+
+class Deviations(NamedTuple):
+    """What the players report, with an entry each."""
+
+    gains: np.ndarray
+    distances: np.ndarray
+    """From the strategy to a best response, in the units of the strategy."""
+    sampled: np.ndarray
+    """Whether the answer rests on freshly drawn samples."""
+
+
+def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.ndarray, seed: np.uint64) -> Deviations:
+    """Search for better strategies than the feasible `x`, paying `tolls` for the use of shared constraints."""
+    responder = Responder.of(group, seed, randomness.Purpose.CHECK, _FRESH_SAMPLES)
+    found, _ = responder.measure(x, others, None)
+    linear = tolls + responder.correction(x, others)[0]
+
+    def respond(start: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
+        weight = damping * found.stiffness
+        metric = found.curvature + max(damping, _FIRM) * found.stiffness
+        solution, _ = responder.minimise(Problem(others, linear, x, weight, start, metric))
+        if responder.sketch is responder.group:
+            return solution.y, solution.value
+        return solution.y, whole_value(solution.y)
+
+    def whole_value(y: np.ndarray) -> np.ndarray:
+        return np.asarray(evaluate(responder.group, y, others)[0]) + (tolls * y).sum(1)
+
+    def energy(move: np.ndarray) -> np.ndarray:
+        return (found.stiffness * move**2).sum(1) / 2
+
+    firm, _ = responder.minimise(
+        Problem(others, linear, x, _FIRM * found.stiffness, x, found.curvature + _FIRM * found.stiffness)
+    )
+    current = firm.start_value if responder.sketch is responder.group else whole_value(x)
+    distances = np.linalg.norm(firm.y - x, axis=1)
+    nearest, lowest = respond(firm.y, _SLIGHT)
+    to_beat = lowest + _SLIGHT * energy(nearest - x) - 1e-12 * (np.abs(current) + energy(x))
+
+    streams = randomness.derive(seed, randomness.Purpose.CHECK, responder.index, 1)
+    direction = (2 * randomness.uniform(streams, x.shape[1:]) - 1) * _reach(x, others)
+    for restart in _RESTARTS:
+        y, value = respond(x + restart * direction, _SLIGHT)
+        # In a convex problem no restart passes this test, however flat the valley and however inexact the search.
+        better = value + _SLIGHT * (energy(y - x) + energy(y - nearest)) < to_beat
+        distances = np.where(better, np.maximum(distances, np.linalg.norm(y - x, axis=1)), distances)
+        lowest = np.where(better, np.minimum(lowest, value), lowest)
+
+    gains = np.maximum(current - lowest, 0.0)
+    undefined = ~np.isfinite(distances) | np.isnan(gains)
+    sampled = np.full(len(x), group.sampler is not None)
+    return Deviations(np.where(undefined, np.inf, gains), np.where(undefined, np.inf, distances), sampled)
+
+
+def _reach(x: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A length that is natural for each player's strategy, even where that is zero."""
+    own, seen = (np.abs(rows).max(1, keepdims=True, initial=0.0) for rows in (x, others))
+    return np.where(own > 1e-6 * seen, np.maximum(own, 1e-3), np.where(seen > 0, np.maximum(seen, 1e-3), 1.0))

@@ -1,0 +1,118 @@
+"""A player's local solver: spectral projected gradient (Birgin, Martínez and Raydan) in a diagonal metric."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpfl.arrays import Array
+from mpfl.model.group import Group
+from mpfl.model.objective import Objective
+
+_EPSILON = np.finfo(np.float64).eps
+_TOLERANCE = 1e-8
+_MOST_EVALUATIONS = 1000
+_PATIENCE = 100
+_REMEMBERED_VALUES = 10
+
+
+class Problem(NamedTuple):
+    """Minimise loss(y; others) + linear·y + ½ Σ weight·(y − center)² over the player's set."""
+
+    others: Array
+    linear: Array
+    center: Array
+    weight: Array
+    start: Array
+    metric: Array
+    """Roughly the objective's curvature along each coordinate."""
+
+
+class Solution(NamedTuple):
+    y: Array
+    """NaN if the loss or its gradient is not finite at the start."""
+    value: Array
+    """loss + linear·y at `y`."""
+    start_value: Array
+    evaluations: Array
+
+
+class _Search(NamedTuple):
+    y: Array
+    gradient: Array
+    value: Array
+    heights: Array
+    """The objective at the latest accepted points, less its value at `y`."""
+    step: Array
+    evaluations: Array
+    start_value: Array
+    first_slope: Array
+    least_slope: Array
+    patience: Array
+
+
+@jax.jit
+def minimise(group: Group, problems: Problem) -> Solution:
+    """Solve each member's problem. The loss is only ever evaluated inside the member's set."""
+    return group.map(_minimise, problems)
+
+
+def _minimise(member: Group, problem: Problem) -> Solution:
+    objective = Objective(member, problem.others)
+    metric = problem.metric if member.constraint is None or member.constraint.takes_metric else problem.metric.max()
+
+    def iterate(search: _Search) -> _Search:
+        # The first pass has step 0, and so only evaluates the start: one copy of the loss compiles sooner than two.
+        first = search.evaluations == 0
+        y = member.project(search.y - search.step * search.gradient / metric, metric)
+        value, gradient = objective.value_and_gradient(y)
+        value += problem.linear @ y
+        gradient += problem.linear + problem.weight * (y - problem.center)
+
+        move = y - search.y
+        length, descent, ascent = move @ (metric * move), move @ search.gradient, move @ gradient
+        measured = value - search.value + (problem.weight * move) @ ((y + search.y) / 2 - problem.center)
+        # Near the minimum, a difference of values drowns in rounding long before the trapezoid rule does.
+        drowned = jnp.abs(descent) < 1e-7 * (jnp.abs(value) + y @ (metric * y))
+        plausible = measured < 1e-6 * (jnp.abs(value) + y @ (metric * y))
+        change = jnp.where(drowned & plausible, (descent + ascent) / 2, measured)
+        finite = jnp.isfinite(value) & jnp.isfinite(ascent)
+        accepted = finite & (first | (change <= search.heights.max() + 1e-4 * descent))
+
+        secant = jnp.where(ascent > descent, length / (ascent - descent), 4 * search.step)
+        retreat = jnp.where(finite, jnp.clip(secant, search.step / 100, search.step / 2), search.step / 10)
+        step = jnp.where(first, 1.0, jnp.where(accepted, jnp.minimum(secant, 1e12), retreat))
+
+        counts = accepted & ~first
+        slope = jnp.where(counts, jnp.sqrt(length) / jnp.minimum(search.step, 1.0), jnp.inf)
+        first_slope = jnp.where(jnp.isinf(search.first_slope), slope, search.first_slope)
+        at_rest = ~first & (jnp.abs(move) <= 2 * _EPSILON * jnp.abs(y)).all()
+        done = at_rest | (counts & (slope <= _TOLERANCE * first_slope)) | (first & ~finite)
+        patience = jnp.where(done, 0, jnp.where(slope < search.least_slope, _PATIENCE, search.patience - 1))
+        heights = jnp.append(search.heights[1:] - change, 0.0)
+        return _Search(
+            jnp.where(accepted, y, jnp.where(first, jnp.nan, search.y)),
+            jnp.where(accepted, gradient, search.gradient),
+            jnp.where(accepted, value, search.value),
+            jnp.where(counts, heights, search.heights),
+            step,
+            search.evaluations + 1,
+            jnp.where(first, value, search.start_value),
+            first_slope,
+            jnp.minimum(slope, search.least_slope),
+            patience,
+        )
+
+    heights = jnp.zeros(_REMEMBERED_VALUES)
+    start = _Search(problem.start, jnp.zeros_like(problem.start), 0.0, heights, 0.0, 0, 0.0, np.inf, np.inf, _PATIENCE)
+    end = jax.lax.while_loop(lambda s: (s.patience > 0) & (s.evaluations < _MOST_EVALUATIONS), iterate, start)
+    return Solution(end.y, end.value, end.start_value, end.evaluations)
+
+
+@jax.jit
+def evaluate(group: Group, x: Array, others: Array) -> tuple[Array, Array]:
+    """Each member's loss and gradient at the point of its set nearest to `x`."""
+    return group.map(
+        lambda member, x, others: Objective(member, others).value_and_gradient(member.project(x)), x, others
+    )

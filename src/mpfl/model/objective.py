@@ -1,0 +1,120 @@
+"""One player's mean loss as a function of its own strategy, with the others frozen."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mpfl.arrays import Array
+from mpfl.model import randomness
+from mpfl.model.derivatives import OTHERS, OWN, SAMPLE, gradient_of, is_quadratic
+from mpfl.model.group import Group
+from mpfl.model.program import Routine, Values
+
+_MOST_VALUES_DRAWN_AT_ONCE = 2**22
+
+
+class Batch(NamedTuple):
+    """A mini-batch, to be handed back to the `Objective` that drew it."""
+
+    draws: Array
+    """Row numbers of the table, or random keys for a sampler."""
+    pooled: Values | None
+
+
+class Objective:
+    """What an estimator may ask of a player's loss. Strategies are flat vectors, and it lives inside a JAX trace.
+
+    Whatever depends only on the others is computed once, here, and not at each local step.
+    """
+
+    def __init__(self, member: Group, others: Array) -> None:
+        self.samples = member.samples
+        self._member = member
+        self._poolable = member.mean_sample is not None
+        self._loss = member.loss.program
+        self._loss_known = _freeze(member.loss, others)
+        self._columns: Values = dict(enumerate(member.table, SAMPLE))
+        if member.mean_sample is not None:
+            gradient = gradient_of(member.loss)
+            mean = dict(enumerate(member.mean_sample, SAMPLE))
+            self._gradient = gradient.program
+            self._gradient_known = _freeze(gradient, others)
+            self._loss_at_mean = self._loss.advance(self._loss_known | mean)
+            self._gradient_at_mean = self._gradient.advance(self._gradient_known | mean)
+
+    def value_and_gradient(self, own: Array) -> tuple[Array, Array]:
+        """The mean loss, up to terms without `own`, and its gradient."""
+        if self._poolable:
+            return self._loss.finish(self._loss_at_mean | {OWN: own})[0], self.gradient(own)
+        return jax.value_and_grad(self._mean_loss)(own, self._columns)
+
+    def gradient(self, own: Array) -> Array:
+        """The gradient of the mean loss over the whole table."""
+        if self._poolable:
+            return self._gradient.finish(self._gradient_at_mean | {OWN: own})[0]
+        return jax.grad(self._mean_loss)(own, self._columns)
+
+    def draw(self, stream: Array, steps: int, size: int) -> Batch:
+        """`steps` mini-batches of `size` samples, drawn with replacement and stacked along axis 0."""
+        if self._member.sampler is not None:
+            return Batch(randomness.as_key(randomness.words(stream, (steps, size))), None)
+        rows = randomness.integers(stream, (steps, size), self.samples)
+        if not self._poolable:
+            return Batch(rows, None)
+        if self.samples <= steps * size:
+            self._columns = self._reduced_columns()
+        if steps * _values_per_row(self._columns) > _MOST_VALUES_DRAWN_AT_ONCE:
+            return Batch(rows, None)
+        return Batch(rows, jax.vmap(self._pool)(rows))
+
+    def batch_gradient(self, own: Array, batch: Batch | None) -> Array:
+        """The gradient of the mean loss over a mini-batch, or over the whole table for `None`."""
+        if batch is None:
+            return self.gradient(own)
+        if self._poolable:
+            pooled = self._pool(batch.draws) if batch.pooled is None else batch.pooled
+            return self._gradient.finish(self._gradient_known | pooled | {OWN: own})[0]
+        if self._member.sampler is not None:
+            return jax.grad(self._mean_loss)(own, dict(enumerate(jax.vmap(self._member.sampler)(batch.draws), SAMPLE)))
+        return jax.grad(self._mean_loss)(own, self._take(batch.draws))
+
+    def batch_difference(self, own: Array, anchor: Array, batch: Batch | None) -> Array:
+        """A mini-batch's gradient at `own` less the same batch's at `anchor`."""
+        gradient: Callable[[Array], Array] = lambda point: self.batch_gradient(point, batch)  # noqa: E731
+        if is_quadratic(self._member.loss):
+            # The terms that would cancel are then never computed.
+            return jax.jvp(gradient, (anchor,), (own - anchor,))[1]
+        return gradient(own) - gradient(anchor)
+
+    def _mean_loss(self, own: Array, columns: Values) -> Array:
+        def loss(sample: Values) -> Array:
+            return self._loss.finish(self._loss_known | sample | {OWN: own})[0]
+
+        return jax.vmap(loss)(columns).mean() if columns else loss({})
+
+    def _take(self, rows: Array) -> Values:
+        return {slot: column.at[rows].get(mode="promise_in_bounds") for slot, column in self._columns.items()}
+
+    def _pool(self, rows: Array) -> Values:
+        return {slot: jnp.mean(values, axis=0) for slot, values in self._take(rows).items()}
+
+    def _reduced_columns(self) -> Values:
+        """The table with each sample's work on the others done, if that leaves less to fetch for a sample."""
+
+        def reduce(sample: Values) -> Values:
+            values = self._gradient.advance(self._gradient_known | sample)
+            return {slot: value for slot, value in values.items() if slot not in self._gradient_known}
+
+        reduced = jax.vmap(reduce)(self._columns)
+        return reduced if _values_per_row(reduced) <= _values_per_row(self._columns) else self._columns
+
+
+def _freeze(routine: Routine, others: Array) -> Values:
+    return routine.program.advance(routine.known() | {OTHERS: others})
+
+
+def _values_per_row(columns: Values) -> int:
+    return sum(math.prod(column.shape[1:]) for column in columns.values())

@@ -1,0 +1,123 @@
+"""The form of a strategy, and its conversion to and from a flat vector."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from mpfl.arrays import Array, PyTree, namespace
+from mpfl.errors import InputError
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether a leaf is a number or an array, and not, say, a network's activation function."""
+    return hasattr(leaf, "__array__") or (isinstance(leaf, Real) and not isinstance(leaf, bool))
+
+
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+    """Flatten a pytree, taking a list of plain numbers as the array that its author meant."""
+    return jax.tree.flatten(tree, is_leaf=_is_number_list)
+
+
+def _is_number_list(node: Any) -> bool:
+    if type(node) is not list or not node:
+        return False
+    return all(isinstance(item, Real) or _is_number_list(item) for item in node)
+
+
+def holds_numbers(leaf: Any) -> bool:
+    """Whether a leaf from `flatten` is to become an array."""
+    return isinstance(leaf, list) or is_numeric(leaf)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A pytree's structure, the shapes of its numeric leaves, and its other leaves as they are."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    statics: tuple[tuple[int, Any], ...] = ()
+
+    @staticmethod
+    def of(tree: PyTree) -> "Shape":
+        if type(tree) is np.ndarray:
+            return Shape.array(tree.shape)
+        leaves, structure = flatten(tree)
+        return Shape(
+            structure,
+            tuple(np.shape(leaf) for leaf in leaves if holds_numbers(leaf)),
+            tuple((place, leaf) for place, leaf in enumerate(leaves) if not holds_numbers(leaf)),
+        )
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def array(shape: tuple[int, ...]) -> "Shape":
+        return Shape(jax.tree.structure(0), (shape,))
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.shapes))
+
+    def ravel(self, tree: PyTree) -> Array:
+        """The numbers of a pytree of this shape, as one float64 vector."""
+        leaves = [tree] if type(tree) is np.ndarray else [leaf for leaf in flatten(tree)[0] if holds_numbers(leaf)]
+        xp = namespace(*leaves)
+        return xp.concatenate([xp.asarray(leaf, dtype=np.float64).ravel() for leaf in leaves])
+
+    def unravel(self, vector: Array) -> PyTree:
+        """The inverse of `ravel`."""
+        leaves = self._leaves(vector)
+        for place, leaf in self.statics:
+            leaves.insert(place, leaf)
+        return self.structure.unflatten(leaves)
+
+    def fill(self, value: PyTree) -> np.ndarray:
+        """One number per coordinate, from a scalar, an array that broadcasts to each leaf, or a pytree like this one."""
+        leaves, structure = ([value], None) if isinstance(value, np.ndarray | Real) else flatten(value)
+        if structure == self.structure:
+            values = [leaf for leaf in leaves if holds_numbers(leaf)]
+        else:
+            values = [value] * len(self.shapes)
+        filled = np.empty(self.size)
+        for leaf, leaf_value in zip(self._leaves(filled), values, strict=True):
+            leaf[...] = leaf_value
+        return filled
+
+    def summed(self, axis: int | None) -> "Shape":
+        """The shape left by summing each leaf over `axis`."""
+        if axis is None:
+            return self
+        if any(not -len(shape) <= axis < len(shape) for shape in self.shapes):
+            raise InputError(f"a strategy of shape {self} has no axis {axis} to sum over")
+        return replace(self, shapes=tuple(tuple(np.delete(shape, axis).tolist()) for shape in self.shapes))
+
+    def sum_rows(self, rows: Array, axis: int | None) -> Array:
+        """Sum each row's strategy over `axis`."""
+        if axis is None:
+            return rows
+        sums = [leaf.sum(axis if axis < 0 else axis + 1).reshape(len(rows), -1) for leaf in self._leaves(rows)]
+        return namespace(rows).concatenate(sums, axis=1)
+
+    def spread_rows(self, sums: np.ndarray, axis: int | None) -> np.ndarray:
+        """The transpose of `sum_rows`: repeat each entry for every coordinate that adds into it."""
+        if axis is None:
+            return sums
+        rows = np.empty((len(sums), self.size))
+        for leaf, leaf_sums in zip(self._leaves(rows), self.summed(axis)._leaves(sums), strict=True):
+            leaf[...] = np.expand_dims(leaf_sums, axis if axis < 0 else axis + 1)
+        return rows
+
+    def _leaves(self, flat: Array) -> list[Array]:
+        leaves, start = [], 0
+        for shape in self.shapes:
+            end = start + math.prod(shape)
+            leaves.append(flat[..., start:end].reshape((*flat.shape[:-1], *shape)))
+            start = end
+        return leaves

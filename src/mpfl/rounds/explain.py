@@ -1,0 +1,83 @@
+"""A verdict in plain words, with what to try."""
+
+import numpy as np
+
+from mpfl.rounds.result import EquilibriumCheck, Status
+from mpfl.rounds.server import Server
+
+
+def explain(
+    status: Status, server: Server, x: np.ndarray, history: dict[str, np.ndarray], check: EquilibriumCheck | None
+) -> str:
+    rounds, roster, pilot = int(history["round"][-1]), server.roster, server.pilot
+    tunable = not server.method.local.steerable
+    match status:
+        case Status.CONVERGED:
+            return f"converged in {rounds:,} rounds"
+        case Status.COMPLETED:
+            return f"ran the whole budget: {rounds:,} rounds"
+        case Status.INTERRUPTED:
+            return f"interrupted after {rounds:,} rounds"
+        case Status.DIVERGED if pilot is not None and pilot.undefined_at is not None:
+            return (
+                f"diverged at round {rounds:,}: the loss of player {roster.owner(pilot.undefined_at)!r} or its gradient "
+                "is not finite. Start where it is, and give the player a constraint set that keeps it so"
+            )
+        case Status.DIVERGED if tunable:
+            return (
+                f"diverged at round {rounds:,}: the strategies grew without bound, or a loss was not finite. "
+                "Try a smaller step size, fewer local steps, milder compression, or the default method"
+            )
+        case Status.DIVERGED:
+            return (
+                f"diverged at round {rounds:,}: the strategy of player {roster.owner(int(np.abs(x).argmax()))!r} grows "
+                "without bound. The game may have no equilibrium: look for a loss that is unbounded below, or for "
+                "players who chase each other for ever, and add bounds"
+            )
+        case Status.INFEASIBLE:
+            assert roster.shared is not None
+            violation = np.abs(roster.shared.violation(x))
+            return (
+                "the shared constraints are infeasible: no strategies in the players' own sets meet them all. "
+                f"Row {violation.argmax()} is missed by {violation.max():.3g}, however high its price"
+            )
+    assert check is not None
+    match status:
+        case Status.SAMPLING_NOISE:
+            return (
+                f"solved the game of the drawn samples, but with fresh samples a best response lies "
+                f"{check.distances.max():.1e} away, relative to the strategies. Accept that sampling noise with a "
+                "larger tol, or draw more with auto(samples=...)"
+            )
+        case Status.NOT_BEST_RESPONSE:
+            advice = "the step size may be too small, or " if tunable else ""
+            return (
+                f"the run came to rest after {rounds:,} rounds, but this is not a best response {_for_whom(check)}: "
+                f"{advice}it may be a maximum, a saddle or a poor local minimum of that loss. Try another start"
+            )
+        case Status.STALLED:
+            return (
+                f"stalled after {rounds:,} rounds{_unmet(check)}. The game may have no equilibrium, may not be monotone "
+                "or smooth, or may be too ill-conditioned for this tol. Try another start or a larger tol"
+            )
+    residual = history["residual"]
+    quarter = max(1, rounds // 4)
+    if rounds >= 40 and np.median(residual[-quarter:]) > 0.9 * np.median(residual[-2 * quarter : -quarter]):
+        advice = "The residual has stalled"
+        advice += ": try an SVRG method, another step size, or the default method" if tunable else ""
+    else:
+        advice = "Raise max_rounds or max_bits to go on"
+    return f"the budget is spent after {rounds:,} rounds{_unmet(check)}. {advice}"
+
+
+def _for_whom(check: EquilibriumCheck) -> str:
+    worst = int(np.where(check.content, -1.0, check.distances).argmax())
+    more = len(check.discontent) - 1
+    others = f", nor for {more:,} more" if more else ""
+    return f"for player {check.names[worst]!r}, who could gain {check.gains[worst]:.3g} by moving alone{others}"
+
+
+def _unmet(check: EquilibriumCheck) -> str:
+    return (
+        ", short of the tolerance" if check.passed else f", at a point that is not a best response {_for_whom(check)}"
+    )
