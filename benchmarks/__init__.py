@@ -1,0 +1,1 @@
+"""Speed, memory and communication targets, each as a ratio against a baseline measured in the same run."""
