@@ -79,12 +79,12 @@ class Shape:
         return self.structure.unflatten(leaves)
 
     def fill(self, value: PyTree) -> np.ndarray:
-        """One number per coordinate, from a scalar, an array that broadcasts to each leaf, or a pytree like this one."""
-        leaves, structure = ([value], None) if isinstance(value, np.ndarray | Real) else flatten(value)
-        if structure == self.structure:
-            values = [leaf for leaf in leaves if holds_numbers(leaf)]
-        else:
-            values = [value] * len(self.shapes)
+        """A number per coordinate, from what broadcasts to each leaf or from a pytree like this one."""
+        values = [value] * len(self.shapes)
+        if not isinstance(value, np.ndarray | float | int):
+            leaves, structure = flatten(value)
+            if structure == self.structure:
+                values = [leaf for leaf in leaves if holds_numbers(leaf)]
         filled = np.empty(self.size)
         for leaf, leaf_value in zip(self._leaves(filled), values, strict=True):
             leaf[...] = leaf_value
