@@ -1,6 +1,7 @@
 """Game files: TOML settings that name a family of games and its tables."""
 
 import json
+import re
 import reprlib
 import tomllib
 from abc import abstractmethod
@@ -118,14 +119,17 @@ class GameFile(BaseModel, Source):
 
 def read_keys(path: Path) -> dict[str, Any]:
     """The keys of a game file whose version can be read."""
+    text = read_text(path, max_bytes=MAX_BYTES)
     try:
-        keys = tomllib.loads(read_text(path, max_bytes=MAX_BYTES))
+        keys = tomllib.loads(text)
     except RecursionError:
         raise InputError(f"{path} nests its values too deeply.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = " Write a path with / or in single quotes." if "\\" in str(error) or "hex" in str(error) else ""
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
-    if (version := keys.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1][:80] if number else ""
+        hint = " Write a path with / or in single quotes." if "\\" in line else ""
+        raise InputError(f"{path} is not valid TOML: {error}{line and f', in {line!r}'}.{hint}") from None
+    if str(version := keys.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise InputError(f"{path} has version {version!r}, and this mpfl reads version {FORMAT_VERSION}.")
     return keys
 

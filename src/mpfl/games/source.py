@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,4 +71,4 @@ def player_named(game: Game, name: str) -> Player:
     """One player of a whole game."""
     players = dict(zip(game.roster.names, game.players, strict=True))
     require_player(name, players)
-    return players[name]
+    return replace(players[name], name=name)

@@ -1,9 +1,10 @@
 """The keys of a `personalized` game file."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from mpfl.errors import InputError
 from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part
@@ -38,6 +39,14 @@ class LearningFile(GameFile):
     sites: dict[str, TableSpec] = {}  # noqa: RUF012
     roster: Names | None = None
     """Every site's name, where `sites` has only one party's table."""
+
+    @field_validator("sites")
+    @classmethod
+    def _name_tables_in_memory(cls, sites: dict[str, TableSpec]) -> dict[str, TableSpec]:
+        return {
+            name: spec if spec.data is None else spec.model_copy(update={"path": Path(f"<{name}>")})
+            for name, spec in sites.items()
+        }
 
     def build(self) -> LoadedGame:
         features, samples, notes = self._read(self._names())

@@ -1,9 +1,9 @@
 """How a game file names a table."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
@@ -25,16 +25,16 @@ class TableSpec(BaseModel):
     data: Any = None
     """Columns held in memory. `path` then only names the table in messages."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _from_short_forms(cls, value: Any, info: ValidationInfo) -> Any:
+    def _from_short_forms(cls, value: Any, validate: Callable[[Any], Self], info: ValidationInfo) -> Self:
         if isinstance(value, str | os.PathLike):
-            return {"path": value}
+            return validate({"path": value})
         if hasattr(value, "keys") and len(value) and all(map(_is_column, (value[key] for key in value))):
-            return {"path": f"<{info.field_name}>", "data": value}
-        if not isinstance(value, Mapping | cls):
+            return cls.model_construct(path=Path(f"<{info.field_name}>"), data=value)
+        if not (isinstance(value, cls) or (isinstance(value, Mapping) and "data" not in value)):
             raise ValueError('give a path in quotes, or { path = "...", ... }')
-        return value
+        return validate(value)
 
     @field_validator("path")
     @classmethod

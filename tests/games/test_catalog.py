@@ -1,0 +1,125 @@
+import re
+import shutil
+
+import pytest
+
+import mpfl
+from mpfl.games import load, load_player
+from tests.games.samples import EXAMPLE, result_at, template
+
+MARKET = EXAMPLE.read_text()
+
+
+def test_builders_stay_functions_once_their_modules_are_imported():
+    from mpfl.games.quadratic import quadratic
+
+    assert mpfl.games.quadratic is quadratic
+    assert len(load("spectrum", seed=1).game.players) == 10
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MARKET.replace("elasticity =", "elasticty ="), "There is no key 'elasticty'. Did you mean 'elasticity'?"),
+        (MARKET.replace("elasticity = 0.5", ""), "The key 'elasticity' is missing"),
+        (MARKET.replace('load = "load.csv"', ""), "The key 'load' is missing"),
+        (MARKET.replace("0.5", "-0.5"), "elasticity = -0.5: it should be greater than 0"),
+        (MARKET.replace("0.5", "nan"), "it should be a finite number"),
+        (MARKET + "emissions_cap = false", "give a number, or leave the key out"),
+        (MARKET.replace('"load.csv"', '{ path = "load.csv", shet = "a" }'), "'load.shet'. Did you mean 'sheet'?"),
+        (MARKET.replace('"load.csv"', '{ path = "load.csv", time_zone = "Paris" }'), "invalid timezone"),
+        (MARKET.replace('"load.csv"', '"C:\\Users\\load.csv"'), "Write a path with / or in single quotes"),
+        (MARKET.replace('"cournot"', '"Cournot"'), "Did you mean 'cournot'?"),
+        (MARKET.replace("game =", "gaem ="), "Is 'gaem' meant to be it?"),
+        (MARKET.replace("version = 1", "version = 2"), "has version 2, and this mpfl reads version 1"),
+        (MARKET.replace("0.5", "0,5"), "in 'elasticity = 0,5'"),
+        ("a = " + "[" * 100_000, "nests its values too deeply"),
+        (template("personalized").read_text() + "holdout_seed = 3", "'holdout_seed' stands below [sites]"),
+    ],
+    ids=range(15),
+)
+def test_a_wrong_game_file_is_refused_with_the_key(tmp_path, text, message):
+    shutil.copytree(EXAMPLE.parent, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "game.toml").write_text(text)
+    with pytest.raises(mpfl.InputError, match=f"game.toml.*{re.escape(message)}"):
+        load(tmp_path / "game.toml")
+
+
+def test_a_game_file_from_notepad_loads(tmp_path):
+    shutil.copytree(EXAMPLE.parent, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "GAME.TOML").write_text(MARKET, encoding="utf-8-sig", newline="\r\n")
+    assert load(tmp_path / "GAME.TOML").description == "Cournot market: 3 owners, 6 units, 7 days"
+
+
+@pytest.mark.parametrize(
+    ("spec", "settings", "message"),
+    [
+        ("quadratc", {}, "Did you mean 'quadratic'?"),
+        ("quadratic", {"sead": 1}, "has no setting 'sead'. Did you mean 'seed'?"),
+        ("charging", {}, "mpfl init charging DIR"),
+        (EXAMPLE.parent, {}, "is a folder. Name the game file in it"),
+        (EXAMPLE.with_name("markets.toml"), {}, "Did you mean 'market.toml'?"),
+    ],
+)
+def test_a_spec_that_names_no_game_gets_advice(spec, settings, message):
+    with pytest.raises(mpfl.InputError, match=re.escape(message)):
+        load(spec, **settings)
+
+
+SCRIPT = """\
+import dataclasses
+import numpy as np
+import mpfl
+
+@dataclasses.dataclass
+class Size:
+    players: "int"
+
+def make(players=2):
+    return mpfl.Game([mpfl.Player(lambda own, *_: own @ own, np.ones(1)) for _ in range(Size(players).players)])
+
+if __name__ == "__main__":
+    raise SystemExit("not for mpfl")
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "restored")
+
+    def write(lines):
+        (tmp_path / "mine.py").write_text(SCRIPT + lines)
+        return str(tmp_path / "mine.py")
+
+    return write
+
+
+def test_a_python_file_gives_its_game_by_convention_or_by_name(script):
+    assert len(load(script("game = make(3)\nother = make(4)")).game.players) == 3
+    assert len(load(script("only = make(4)")).game.players) == 4
+    assert len(load(script("") + ":make", players=5).game.players) == 5
+    assert load_player(script("game = make"), "player-1").name == "player-1"
+
+
+def test_a_python_file_may_import_its_neighbours_and_summarise(script, tmp_path):
+    (tmp_path / "beside_the_game.py").write_text("PLAYERS = 3")
+    lines = "from beside_the_game import PLAYERS\ngame = make(PLAYERS)\nsummary = lambda result: {'n': len(result.x)}"
+    assert load(script(lines)).summarize(result_at([1, 2, 3], "abc")).values == {"n": 3}
+
+
+@pytest.mark.parametrize(
+    ("lines", "name", "message"),
+    [
+        ("game = mak()", "", "mine.py, line 14: NameError: name 'mak' is not defined"),
+        ("game = (", "", "mine.py, line 14: SyntaxError"),
+        ("game = lambda: make('two')", "", "mine.py, line 10: TypeError"),
+        ("game = make(0)", "", "mine.py, line 10: a game needs at least one player"),
+        ("raise SystemExit(0)", "", "mine.py, line 14: SystemExit"),
+        ("a, b = make(), make()", "", "defines the games a, b"),
+        ("game = [1]", "", "`game` gives a list, where a Game is needed"),
+        ("", ":mack", "defines no `mack`. Did you mean 'make'?"),
+    ],
+)
+def test_a_fault_in_a_python_file_is_one_line_with_its_place(script, lines, name, message):
+    with pytest.raises(mpfl.InputError, match=re.escape(message)):
+        load(script(lines) + name)
