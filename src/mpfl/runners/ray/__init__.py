@@ -1,0 +1,1 @@
+"""Players and sweeps on a Ray cluster."""

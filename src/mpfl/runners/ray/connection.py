@@ -1,0 +1,47 @@
+"""Reaching the user's Ray cluster. mpfl never starts one."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mpfl.errors import InputError, MpflError
+
+
+def connect(address: str | None = None) -> Any:
+    """The `ray` module, attached to the instance that is initialised already, or else to `address` or `RAY_ADDRESS`."""
+    try:
+        import ray
+    except ImportError:
+        raise InputError("Ray is not installed. Install it with: pip install 'mpfl[ray]'") from None
+    if ray.is_initialized():
+        return ray
+    address = address or os.environ.get("RAY_ADDRESS")
+    if not address:
+        raise InputError(
+            "there is no Ray cluster to use. Start one with `ray start --head` and name it with --ray-address or "
+            "RAY_ADDRESS, or call ray.init() first"
+        )
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"cannot reach a Ray cluster at {address}: {_first_line(error)}") from error
+    return ray
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise a worker's own error as it would be raised here, and Ray's as one that the command can print."""
+    from ray.exceptions import RayError, RayTaskError
+
+    try:
+        yield
+    except RayTaskError as error:
+        raise error.cause from error
+    except RayError as error:
+        raise MpflError(f"the Ray cluster failed: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

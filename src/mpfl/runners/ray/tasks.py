@@ -1,0 +1,37 @@
+"""Independent pieces of work, such as the runs of a sweep, spread over a Ray cluster."""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+from mpfl.runners.ray.connection import connect, plain_errors
+
+Shared, Item, Value = TypeVar("Shared"), TypeVar("Item"), TypeVar("Value")
+
+_RETRIES = 8  # enough for lost nodes, and an end for a task that itself kills its worker
+
+
+def map_unordered(
+    function: Callable[[Shared, Item], Value], shared: Shared, items: Iterable[Item], address: str | None = None
+) -> Generator[tuple[int, Value], None, None]:
+    """Yield `(index, function(shared, item))` as the tasks finish. Closing the generator cancels those that are left.
+
+    `shared` enters the object store once. A task whose worker or node is killed runs again, so `function` must be pure.
+    """
+    ray = connect(address)
+    task, stored = ray.remote(max_retries=_RETRIES)(_call), ray.put((function, shared))
+    indices: dict[Any, int] = {}
+    try:
+        with plain_errors():
+            for index, item in enumerate(items):
+                indices[task.remote(stored, item)] = index
+            while indices:
+                [finished], _ = ray.wait(list(indices))
+                yield indices.pop(finished), ray.get(finished)
+    finally:
+        for unfinished in indices:
+            ray.cancel(unfinished, force=True)
+
+
+def _call(work: tuple[Callable[[Shared, Item], Value], Shared], item: Item) -> Value:
+    function, shared = work
+    return function(shared, item)
