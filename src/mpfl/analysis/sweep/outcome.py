@@ -108,7 +108,7 @@ class Sweep:
     def guarantees(self, game: Game, constants: theory.Constants | None = None) -> dict[Curve, theory.Guarantee]:
         """The guarantee of each of `curves` that the theorem covers, for the `bounds` of a plot."""
         constants, found = constants or theory.constants(game), {}
-        for each in self._best:
+        for each in self._best if constants.strongly_monotone else []:
             with suppress(NotCovered):
                 found[each.curve] = theory.guarantee(game, each.setting.method, constants)
         return {curve: guarantee for curve, guarantee in found.items() if guarantee.applies}

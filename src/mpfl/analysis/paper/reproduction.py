@@ -1,0 +1,77 @@
+"""Drawing the figures into a folder."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mpfl.analysis import plots
+from mpfl.analysis.paper import figures
+from mpfl.analysis.paper.experiments import Experiments
+from mpfl.analysis.sweep.outcome import write_frame
+from mpfl.errors import InputError
+from mpfl.files import atomic_write
+
+FIGURES = {
+    "figure-2": figures.figure_2,
+    "figure-3": figures.figure_3,
+    "figure-4": figures.figure_4,
+    "appendix-c": figures.appendix_c,
+    "default-solver": figures.default_solver,
+}
+
+
+def reproduce(
+    out: str | os.PathLike[str],
+    names: Iterable[str] | None = None,
+    *,
+    quick: bool = False,
+    announce: Callable[[Path], None] = lambda _: None,
+    **placement: Any,
+) -> pd.DataFrame:
+    """Draw figures as PNG and PDF with their data beside them, and return the table of their claims.
+
+    A full reproduction keeps its finished runs in `out/runs`, and resumes from them.
+
+    Args:
+        out: The folder.
+        names: Which of `FIGURES` to draw. By default, all.
+        quick: Use a small budget, on which the claims are measured but not judged.
+        announce: Called with each PNG file once it is written.
+        placement: `runner`, `workers`, `ray_address` and `progress`, as for `sweep`.
+    """
+    chosen, out = list(FIGURES if names is None else dict.fromkeys(map(_find, names))), Path(out)
+    out.mkdir(parents=True, exist_ok=True)
+    experiments = Experiments(quick, {"checkpoint": None if quick else out / "runs"} | placement)
+    rows = []
+    for name in chosen:
+        exhibit = FIGURES[name](experiments)
+        write_frame(out / f"{name}.csv", exhibit.curves)
+        if exhibit.runs is not None:
+            write_frame(out / f"{name}-runs.csv", exhibit.runs)
+        plots.save(exhibit.figure, out / f"{name}.png", dpi=110)
+        exhibit.figure.set_layout_engine("none")  # the layout stands, and takes longer than the drawing
+        plots.save(exhibit.figure, out / f"{name}.pdf")
+        announce(out / f"{name}.png")
+        for claim in exhibit.claims:
+            held = "not judged" if quick else "yes" if claim.held else "no"
+            rows.append({"figure": name, "claim": claim.statement, "measured": claim.measured, "held": held})
+    table = pd.DataFrame(rows)
+    # Drawing one figure again must not replace the table of them all.
+    stem = "claims" if len(chosen) == len(FIGURES) else f"{'-'.join(chosen)}-claims"
+    write_frame(out / f"{stem}.csv", table)
+    with atomic_write(out / f"{stem}.md") as file:
+        lines = [[heading.capitalize() for heading in table], ["---"] * table.shape[1], *table.to_numpy()]
+        file.write("".join(f"| {' | '.join(line)} |\n" for line in lines).encode())
+    return table
+
+
+def _find(name: str) -> str:
+    """A figure by its name, or by the end of it, such as `3`."""
+    word = name.strip().lower().removeprefix("figure").removeprefix("fig").lstrip("-_ ")
+    for known in FIGURES:
+        if word in (known, known.removeprefix("figure-"), known.removeprefix("appendix-")):
+            return known
+    raise InputError(f"there is no figure {name!r}: choose from {', '.join(FIGURES)}")

@@ -1,0 +1,178 @@
+"""`mpfl compare`."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mpfl.cli import options
+from mpfl.cli.research import common
+from mpfl.errors import InputError
+from mpfl.games.text import printable
+
+if TYPE_CHECKING:
+    from mpfl.analysis.sweep import Sweep
+    from mpfl.methods.method import Method
+    from mpfl.model.game import Game
+
+_METHODS = ",".join(("auto", *common.PAPER_METHODS))
+_STEP_SIZES = "1,1e-1,1e-2,1e-3,1e-4,1e-5"
+_ROUNDS = 1000
+_FILES = ("runs.csv", "best.csv", "curves.csv", "comparison.png", "comparison.pdf", "step-sizes.png", "step-sizes.pdf")
+
+
+def _several(name: str, metavar: str, help: str, default: object) -> Any:
+    return typer.Option(name, metavar=f"{metavar},…", help=help, show_default=str(default), rich_help_panel="Method")
+
+
+def compare(
+    game: options.GameSpec,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Save tables, plots and finished runs here.")
+    ] = None,
+    as_json: options.AsJson = False,
+    settings: options.Settings = None,
+    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each setting, with seeds from 0.")] = 3,
+    bound: Annotated[bool, typer.Option("--bound", help="Draw Theorem 4.3's bound where it applies.")] = False,
+    methods: Annotated[list[str] | None, _several("--method", "NAME", "The methods.", "auto and the paper's")] = None,
+    step_sizes: Annotated[list[str] | None, _several("--step-size", "G", "Numbers, or `theory`.", _STEP_SIZES)] = None,
+    local_steps: Annotated[list[str] | None, _several("--local-steps", "T", "Values of τ.", common.LOCAL_STEPS)] = None,
+    compressors: Annotated[
+        list[str] | None, _several("--compressor", "NAME", "For the compressed methods.", "randk with half")
+    ] = None,
+    batch_size: options.BatchSize = None,
+    proximal: options.Proximal = None,
+    max_rounds: options.MaxRounds = None,
+    max_bits: options.MaxBits = None,
+    runner: common.Runner = common.Place.LOCAL,
+    ray_address: common.RayAddress = None,
+    workers: common.Workers = 1,
+) -> None:
+    """Run methods × step sizes × τ × seeds under one budget (1,000 rounds if none is given), and show the best."""
+    budget = options.chosen_budget(None, max_rounds, max_bits) or {"max_rounds": _ROUNDS}
+    replaced = options.chosen_settings(settings)
+    grid: dict[str, Any] = {
+        "step_sizes": [_number("--step-size", each, float) for each in _split(step_sizes or [_STEP_SIZES])],
+        "local_steps": [
+            _number("--local-steps", each, int) for each in _split(local_steps or [str(common.LOCAL_STEPS)])
+        ],
+    }
+    if bound and not out:
+        raise InputError("--bound needs --out, where the plots go.")
+
+    from mpfl.analysis.results import to_json
+    from mpfl.analysis.sweep import sweep
+    from mpfl.cli import output
+    from mpfl.games.catalog import load
+
+    kept = out and out / "runs"
+    with output.stdout_kept_clean(as_json), common.resumable(kept):
+        loaded = load(game, **replaced)
+        output.print_notes(loaded.notes)
+        chosen = _methods(loaded.game, _split(methods or [_METHODS]), _split(compressors or []), batch_size, proximal)
+        if out:
+            output.prepare_folder(out)
+            output._spare_inputs(out, _FILES, loaded.inputs)
+        placement: dict[str, Any] = {"runner": runner.value, "ray_address": ray_address, "workers": workers}
+        runs = sweep(loaded.game, chosen, seeds=seeds, checkpoint=kept, **grid, **budget, **placement)
+        notes = _notes(runs)
+        if out:
+            runs.save(out)
+            notes += _draw(runs, out, loaded.game if bound else None)
+
+    if as_json:
+        tables = {"best": runs.best, "runs": runs.table}
+        rows = {name: each.astype(object).where(each.notna(), None).to_dict("records") for name, each in tables.items()}
+        typer.echo(json.dumps(to_json(rows | {"resumed": runs.resumed, "notes": notes}), allow_nan=False))
+        return
+    typer.echo(printable(loaded.description))
+    _print_best(runs)
+    for note in [*notes, *([f"Saved in {out}."] if out else [])]:
+        typer.echo(printable(note))
+
+
+def _split(values: list[str]) -> list[str]:
+    """An option may be repeated, or list its values with commas."""
+    return list(dict.fromkeys(part.strip() for value in values for part in value.split(",") if part.strip()))
+
+
+def _number(option: str, text: str, kind: type) -> Any:
+    try:
+        return text if (kind, text) == (float, "theory") else kind(text)
+    except ValueError:
+        wanted = "numbers or `theory`" if kind is float else "whole numbers"
+        raise InputError(f"{option} takes {wanted}, not {text!r}.") from None
+
+
+def _methods(
+    game: "Game", names: list[str], compressors: list[str], batch_size: int | None, proximal: float | None
+) -> list["Method"]:
+    """Each method with those of the settings that it takes, and each compressed one with every compressor."""
+    from mpfl.methods.names import METHODS, parse_method
+
+    given = {"step_size": 1.0, "local_steps": 1, "batch_size": batch_size, "proximal": proximal}
+    unused = {"--compressor": compressors, "--proximal": proximal}
+    methods = []
+    for name in dict.fromkeys(name.lower().replace("_", "-") for name in names):
+        takes = inspect.signature(METHODS[name]).parameters if name in METHODS else ()
+        compressed = name.startswith(("c-", "naive-"))
+        for compressor in (compressors or [common.half_rand_k(game)]) if compressed else [None]:
+            methods.append(
+                parse_method(name, compressor=compressor, **{key: given[key] for key in given if key in takes})
+            )
+        unused["--compressor"] = None if compressed else unused["--compressor"]
+        unused["--proximal"] = None if "proximal" in takes else unused["--proximal"]
+    if idle := [option for option, value in unused.items() if value]:
+        raise InputError(f"None of the methods takes {idle[0]}.")
+    return methods
+
+
+def _notes(runs: "Sweep") -> list[str]:
+    notes = [f"{runs.resumed:,} of {len(runs.table):,} runs were already finished."] if runs.resumed else []
+    for (name, tau), table in runs.table.groupby(["method", "local_steps"], sort=False):
+        best, steps = table[table["best"]], table["step_size"]
+        chosen = best["step_size"].iloc[0]
+        if (best["status"] == "diverged").any():
+            notes.append(f"{name}, τ = {tau}: every step size diverged. Try smaller ones.")
+        elif steps.nunique() > 1 and chosen in (steps.min(), steps.max()):
+            end = "smallest" if chosen == steps.min() else "largest"
+            notes.append(f"{name}, τ = {tau}: the best step size is the {end} one tried.")
+    return notes
+
+
+def _draw(runs: "Sweep", out: Path, bounded: "Game | None") -> list[str]:
+    from mpfl.analysis import plots
+
+    bounds = bounded and runs.guarantees(bounded)
+    comparison, axes = plots.canvas(3, extra_width=1.8)
+    plots.panels(runs, axes=axes, bounds=bounds, log_x=True)
+    drawings = {"comparison": comparison}
+    if any(curve.step_size for curve in runs.curves):
+        drawings["step-sizes"], (ax,) = plots.canvas(extra_width=1.4)
+        plots.step_sizes(runs, ax=ax)
+    for name, figure in drawings.items():
+        for suffix in ("png", "pdf"):
+            plots.save(figure, out / f"{name}.{suffix}")
+    return ["No bound is drawn: the theorem covers none of the best settings."] if bounded and not bounds else []
+
+
+def _print_best(runs: "Sweep") -> None:
+    formats = {
+        "method": ("Method", ""),
+        "local_steps": ("τ", "d"),
+        "step_size": ("Best γ", ".3g"),
+        "error": ("Error", ".1e"),
+        "error_std": ("±", ".0e"),
+        "rounds": ("Rounds", ",.0f"),
+        "bits": ("Bits", ".2e"),
+        "oracle_calls": ("Gradients", ".2e"),
+    }
+    best = runs.best[list(formats)]
+    headings, specs = zip(*formats.values(), strict=True)
+    rows = [
+        [format(value, spec) if known else "" for value, known, spec in zip(*row, specs, strict=True)]
+        for row in zip(best.to_numpy(), best.notna().to_numpy(), strict=True)
+    ]
+    common.print_table(headings, rows)
