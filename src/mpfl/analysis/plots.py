@@ -20,7 +20,7 @@ from mpfl.files import atomic_write
 from mpfl.games.text import printable
 from mpfl.rounds.result import Result
 
-__all__ = ["convergence", "panels", "save", "step_sizes"]
+__all__ = ["canvas", "convergence", "panels", "save", "step_sizes"]
 
 Runs = Sweep | Curve | Result | Iterable[Curve | Result] | Mapping[str, Result | Sequence[Result]]
 """A sweep's best curves, curves, results (those of equal settings are averaged), or results by name."""
@@ -36,8 +36,8 @@ _METHODS = {
     "pearl-prox": ("PEARL-Prox", "#56B4E9", "v"),
 }
 # For other names, Paul Tol's, which are as safe.
-_SPARE_COLOURS = ("#332288", "#CC6677", "#44AA99", "#999933", "#882255", "#88CCEE", "#117733")
-_SPARE_MARKERS = ("P", "<", "p", ">", "h", "d")
+_SPARE_COLOURS = ("#332288", "#88CCEE", "#882255", "#999933", "#CC6677", "#44AA99", "#117733")
+_SPARE_MARKERS = ("h", "d", "P", "<", "p", ">")
 _DASHES = ("-", (0, (5, 1.5)), (0, (1.2, 1.2)), (0, (5, 1.2, 1.2, 1.2)), (0, (9, 2)))
 _AXES = {
     "round": "Rounds",
@@ -47,6 +47,7 @@ _AXES = {
     "residual": "Relative size of the increments",
 }
 _PANEL_INCHES = 3.6, 3.0
+_MARKERS = 4
 _HEADROOM = 1e3
 _MOST_POINTS = 4096
 
@@ -89,10 +90,12 @@ def convergence(
     ax = ax or _new_axes()[0]
     ax.set(xscale="log" if log_x else "linear", yscale="log", xlabel=_AXES[x], ylabel=_AXES[y])
     styles = _styles([(curve.name, curve.local_steps) for curve in curves])
-    for curve, style, columns in zip(curves, styles, drawn, strict=True):
+    floor = FLOOR if y == "error" else FLOOR**0.5
+    for place, (curve, style, columns) in enumerate(zip(curves, styles, drawn, strict=True)):
         rows = _rows(len(columns[0]), skip_start=log_x)
         cost, mean, deviation, least = (column[rows] for column in columns)
-        ax.plot(cost, mean, **style)
+        stagger = (place + 0.5) / len(curves)  # for lines that coincide
+        ax.plot(cost, mean, markevery=_marked(np.log1p(cost) if log_x else cost, mean >= floor, stagger), **style)
         # On a logarithmic axis the band cannot reach zero, so it ends at the best seed.
         ax.fill_between(cost, np.fmax(mean - deviation, least), mean + deviation, color=style["color"], alpha=0.2, lw=0)
         if bounds and curve in bounds:
@@ -102,7 +105,7 @@ def convergence(
         ax.plot([], [], color="0.3", lw=0.7, label="Theorem 4.3")
 
     start = max(mean[0] for _, mean, *_ in drawn)
-    _limit_height(ax, np.concatenate([mean for _, mean, *_ in drawn]), start, FLOOR if y == "error" else FLOOR**0.5)
+    _limit_height(ax, np.concatenate([mean for _, mean, *_ in drawn]), start, floor)
     if not log_x:
         ax.set_xlim(left=0)
         ax.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5, integer=True))
@@ -131,7 +134,7 @@ def step_sizes(sweep: Sweep, *, ax: Axes | None = None) -> Axes:
     ax.set(xscale="log", yscale="log", xlabel="Step size", ylabel="Final error")
     errors = [runs.groupby("step_size")["error"].mean().clip(lower=FLOOR) for runs in methods.values()]
     for error, style in zip(errors, _styles(list(methods)), strict=True):
-        ax.plot(error.index, error, **style | {"markevery": 1})
+        ax.plot(error.index, error, **style)
     _limit_height(ax, np.concatenate(errors), 1.0, FLOOR / 10)
     return _finish(ax, legend=True)
 
@@ -163,7 +166,7 @@ def _curves(runs: Runs) -> list[Curve]:
     else:
         given = list(runs) if isinstance(runs, Iterable) else [runs]
         if odd := [each for each in given if not isinstance(each, Curve | Result)]:
-            raise InputError(f"a plot draws a sweep, curves or results, not a {type(odd[0]).__name__}")
+            raise InputError(f"a plot draws a sweep, curves or results, not {odd[0]!r:.40}")
         alike: dict[str, list[Result]] = {}
         for result in (each for each in given if isinstance(each, Result)):
             alike.setdefault(repr(result.settings["method"]), []).append(result)
@@ -179,8 +182,10 @@ def _styles(lines: list[tuple[str, int | None]]) -> list[dict[str, Any]]:
     spares = list(dict.fromkeys((name, repeat) for name, _, repeat in numbered if repeat or name not in _METHODS))
     taus = sorted({tau for _, tau in lines if tau is not None}, reverse=True)
     styles = []
-    for place, (name, tau, repeat) in enumerate(numbered):
-        label, colour, marker = _METHODS.get(name, (printable(name).replace("$", r"\$").lstrip("_"), "", ""))
+    for name, tau, repeat in numbered:
+        family, space, variant = printable(name).replace("$", r"\$").lstrip("_").partition(" ")
+        label, colour, marker = _METHODS.get(family, (family, "", ""))
+        label += space + variant
         if (name, repeat) in spares:
             spare = spares.index((name, repeat))
             colour, marker = _SPARE_COLOURS[spare % len(_SPARE_COLOURS)], _SPARE_MARKERS[spare % len(_SPARE_MARKERS)]
@@ -195,7 +200,6 @@ def _styles(lines: list[tuple[str, int | None]]) -> list[dict[str, Any]]:
                 "markersize": 8 if marker == "*" else 5,
                 "markeredgecolor": "white",
                 "markeredgewidth": 0.4,
-                "markevery": (0.2 * (place + 1) / len(lines), 0.2),  # staggered, for lines that coincide
             }
         )
     return styles
@@ -207,6 +211,13 @@ def _rows(count: int, skip_start: bool) -> np.ndarray:
         return np.arange(int(skip_start and count > 1), count)
     spread = np.linspace(int(skip_start), count - 1, _MOST_POINTS // 2), np.geomspace(1, count - 1, _MOST_POINTS // 2)
     return np.unique(np.rint(np.concatenate(spread)).astype(int))
+
+
+def _marked(positions: np.ndarray, visible: np.ndarray, stagger: float) -> list[int]:
+    """Rows evenly spaced along the x axis. Matplotlib's spacing along the line crowds a noisy stretch."""
+    end = positions[visible].max(initial=positions[0])
+    shares = (np.arange(_MARKERS) + stagger) / _MARKERS
+    return np.searchsorted(positions, positions[0] + shares * (end - positions[0])).tolist()
 
 
 def _limit_height(ax: Axes, values: np.ndarray, start: float, floor: float) -> None:

@@ -26,10 +26,15 @@ class Claim(NamedTuple):
 
 
 def of_figure_2(runs: Sweep) -> list[Claim]:
-    naive = runs.curve("naive-pearl-sgd")
+    sharing, naive = runs.curve("c-pearl-sgd"), runs.curve("naive-pearl-sgd")
     late = naive.mean()[naive.mean("round") >= naive.mean("round")[-1] / 2]
     return [
-        converges("Compressing increments converges", runs.curve("c-pearl-sgd")),
+        converges("Compressing increments converges", sharing),
+        Claim(
+            "It ends within a factor of ten of 1e-8",
+            f"error {_level(sharing, 1):.1e} at the end",
+            bool(1e-9 <= _level(sharing, 1) <= 1e-7),
+        ),
         Claim(
             "Compressing strategies does not approach the equilibrium",
             f"error at least {late.min():.2g} throughout the second half",
@@ -62,7 +67,7 @@ def of_figure_4(runs: Sweep) -> list[Claim]:
     others = [curve for curve in runs.curves if curve.name in PLAIN and curve is not svrg]
     rounds = svrg.cost_to(EXACT)
     return [
-        Claim("PEARL-SVRG converges within 1,000 rounds", f"{_count(rounds)} rounds to {EXACT:.0e}", rounds < 1000),
+        Claim("PEARL-SVRG converges within 1,000 rounds", f"rounds to {EXACT:.0e}: {_count(rounds)}", rounds < 1000),
         cheaper("PEARL-SVRG gets there in the fewest rounds", svrg, others, EXACT, "round"),
         cheaper("PEARL-SVRG gets there with the fewest oracle calls", svrg, others, EXACT, "oracle_calls"),
         stalls("PEARL-SGD stalls in a neighbourhood", sgd),
@@ -117,7 +122,7 @@ def _falls_with_tau(curves: Sequence[Curve]) -> Claim:
 
 def _ends(statement: str, curve: Curve, field: Sequence[Curve], extreme: Callable[..., float]) -> Claim:
     own, others = _level(curve, 1), extreme(_level(each, 1) for each in field if each is not curve)
-    return Claim(statement, f"final error {own:.1e} against {others:.1e}", extreme(others, own) != others)
+    return Claim(statement, f"error at the end: {own:.1e} against {others:.1e}", extreme(others, own) != others)
 
 
 def _level(curve: Curve, share: float) -> float:
@@ -132,4 +137,4 @@ def _trend(half: float, end: float) -> str:
 
 
 def _count(value: float) -> str:
-    return "never" if math.isinf(value) else f"{value:,.0f}" if value < 1e6 else f"{value:.2e}"
+    return "not reached" if math.isinf(value) else f"{value:,.0f}" if value < 1e6 else f"{value:.2e}"

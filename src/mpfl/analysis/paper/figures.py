@@ -48,6 +48,8 @@ def appendix_c(experiments: Experiments) -> Exhibit:
     _title(plots.convergence(curves, ax=left, legend=False), "(a) Distance from the solution")
     _title(plots.convergence(curves, y="residual", ax=right, legend=False), "(b) What is sent")
     right.set_ylabel("Relative size of the messages")
+    for line, setting in zip(left.get_lines(), ("minimisation", "minimisation", "game"), strict=True):
+        line.set_label(f"{line.get_label()} ({setting})")
     _legend(figure, left.get_lines())
     return Exhibit(figure, tabulate(curves), claims.of_appendix_c(*curves))
 

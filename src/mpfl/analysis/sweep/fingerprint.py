@@ -57,7 +57,7 @@ def _program(game: Game, method: Method) -> str | None:
         x = site.opening()
         site.begin(x, server.begin(x))
         inputs = site.setup, site.state, server.setup, server.state, np.int64(0)
-        text = _one_round.lower(*inputs).as_text()
+        text = _one_round.lower(*inputs).as_text()  # type: ignore[attr-defined]
         return None if "python_cpu_callback" in text or "python_gpu_callback" in text else _digest([text], inputs)
 
 

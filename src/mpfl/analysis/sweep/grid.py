@@ -59,7 +59,8 @@ def list_settings(methods: Methods, step_sizes: Any, local_steps: Any, seeds: in
     if sum(map(callable, steps)) > 1:
         raise InputError("to compare schedules, give each its own method and name: {'cosine': method, ...}")
 
-    settings, owners = [], {}
+    settings = []
+    owners: dict[tuple[str, int | None], int] = {}
     for (place, (name, method)), tau, step in product(enumerate(named), taus, steps):
         setting = Setting(name, with_steps(method, step, tau))
         if owners.setdefault((name, setting.local_steps), place) != place:
