@@ -109,7 +109,7 @@ def converges(statement: str, curve: Curve) -> Claim:
 
 def cheaper(statement: str, curve: Curve, rivals: Sequence[Curve], error: float, cost: str) -> Claim:
     """That `curve` reaches the error at a lower cost than every rival."""
-    own, best = curve.cost_to(error, cost), min(rival.cost_to(error, cost) for rival in rivals)
+    own, best = curve.cost_to(error, cost), min((rival.cost_to(error, cost) for rival in rivals), default=math.inf)
     return Claim(statement, f"{_UNITS[cost]} to {error:.0e}: {_count(own)} against {_count(best)}", own < best)
 
 

@@ -51,7 +51,7 @@ class Experiments:
     """Runs each experiment once, however many figures show it.
 
     Attributes:
-        quick: Run a hundredth of each budget, with two seeds and without the middle values of τ.
+        quick: Run a hundredth of each budget, with two seeds, two step sizes and one τ.
         placement: The arguments of `sweep` that say where runs take place and are kept.
     """
 
@@ -64,11 +64,11 @@ class Experiments:
         """Figures 3 and 4."""
         if study not in self._tuned:
             unset, batch, compressor = study.step_sizes[0], study.batch_size, RandK(study.kept)
-            taus = (study.taus[0], TAU) if self.quick else study.taus
+            taus, step_sizes = ((TAU,), study.step_sizes[:2]) if self.quick else (study.taus, study.step_sizes)
             methods = [plain(unset, tau, batch) for plain in (recipes.pearl_sgd, recipes.pearl_svrg) for tau in taus]
             methods += [each(unset, TAU, batch, compressor) for each in (recipes.c_pearl_sgd, recipes.c_pearl_svrg)]
             self._tuned[study] = self._sweep(
-                *self._game(study), methods, study.seeds, step_sizes=study.step_sizes, max_bits=self._share(study.bits)
+                *self._game(study), methods, study.seeds, step_sizes=step_sizes, max_bits=self._share(study.bits)
             )
         return self._tuned[study]
 

@@ -34,12 +34,12 @@ def figure_2(experiments: Experiments) -> Exhibit:
 
 def figure_3(experiments: Experiments) -> Exhibit:
     runs = experiments.tuned(QUADRATIC)
-    return Exhibit(_three_panels(runs, log_x=False), tabulate(runs.curves), claims.of_figure_3(runs), runs.table)
+    return Exhibit(_three_panels(runs), tabulate(runs.curves), claims.of_figure_3(runs), runs.table)
 
 
 def figure_4(experiments: Experiments) -> Exhibit:
     runs = experiments.tuned(SPECTRUM)
-    return Exhibit(_three_panels(runs, log_x=True), tabulate(runs.curves), claims.of_figure_4(runs), runs.table)
+    return Exhibit(_three_panels(runs), tabulate(runs.curves), claims.of_figure_4(runs), runs.table)
 
 
 def appendix_c(experiments: Experiments) -> Exhibit:
@@ -73,7 +73,7 @@ def default_solver(experiments: Experiments) -> Exhibit:
     return Exhibit(figure, pd.concat(tables), found)
 
 
-def _three_panels(runs: Sweep, log_x: bool) -> Figure:
+def _three_panels(runs: Sweep) -> Figure:
     figure, axes = plots.canvas(3)
     plain = [curve for curve in runs.curves if curve.name in PLAIN]
     four = [runs.curve(name, TAU) for name in (*PLAIN, *COMPRESSED)]
@@ -83,7 +83,7 @@ def _three_panels(runs: Sweep, log_x: bool) -> Figure:
         (four, "bits", f"(c) By bits, at τ = {TAU}"),
     ]
     for ax, (curves, cost, title) in zip(axes, panels, strict=True):
-        _title(plots.convergence(curves, cost, ax=ax, log_x=log_x, legend=False), title)
+        _title(plots.convergence(curves, cost, ax=ax, legend=False), title)
     _share_heights(axes)
     lines = [*axes[0].get_lines(), *axes[2].get_lines()[len(PLAIN) :]]
     _legend(figure, lines, rows=len(plain) // len(PLAIN))

@@ -6,7 +6,6 @@ from functools import partial
 
 import jax
 import numpy as np
-from scipy.optimize import minimize_scalar
 
 from mpfl.analysis.operator import Operator
 from mpfl.analysis.reference import locate
@@ -100,6 +99,8 @@ def _largest_variance(operator: Operator, centre: np.ndarray, radius: float, poi
 
 def _quadratic_maximum(value: np.ndarray, slope: np.ndarray, hessian: np.ndarray, radius: float) -> float:
     """The most of a convex quadratic on a ball, through its dual, which has one variable and no gap."""
+    from scipy.optimize import minimize_scalar  # slow to import, and a sweep seldom needs it
+
     if radius == 0:
         return float(value)
     curvatures, axes = np.linalg.eigh(hessian * radius**2 / 2)

@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import eigh
-from scipy.sparse.linalg import LinearOperator, lobpcg
 
 from mpfl.analysis.reference import NEGLIGIBLE_MONOTONICITY
 
@@ -20,15 +18,18 @@ def of_matrix(jacobian: np.ndarray) -> tuple[float, float]:
     """Exactly. The eigenvalues of J itself would give wrong values, unless it is symmetric."""
     if not np.isfinite(jacobian).all():
         return math.nan, math.nan
-    symmetric, last = (jacobian + jacobian.T) / 2, len(jacobian) - 1
-    mu = _beyond_rounding(eigh(symmetric, eigvals_only=True, subset_by_index=(0, 0))[0], np.abs(jacobian).max())
+    values, axes = np.linalg.eigh((jacobian + jacobian.T) / 2)
+    mu = _beyond_rounding(values[0], np.abs(jacobian).max())
     if mu <= 0:
         return mu, math.inf
-    return mu, float(eigh(jacobian.T @ jacobian, symmetric, eigvals_only=True, subset_by_index=(last, last))[0])
+    whitened = jacobian @ (axes / np.sqrt(values))
+    return mu, float(np.linalg.eigvalsh(whitened.T @ whitened)[-1])
 
 
 def of_products(products: Products, dimension: int) -> tuple[float, float]:
     """Without the matrix. These are Rayleigh quotients, so μ errs upwards and ℓ downwards."""
+    from scipy.sparse.linalg import LinearOperator, lobpcg  # slow to import, and only large games need it
+
     start = np.random.default_rng(0).standard_normal(dimension)
     scale = float(np.linalg.norm(products(start)[0]) / np.linalg.norm(start))
     if not 0 < scale < math.inf:
