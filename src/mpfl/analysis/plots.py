@@ -92,10 +92,11 @@ def convergence(
     styles = _styles([(curve.name, curve.local_steps) for curve in curves])
     floor = FLOOR if y == "error" else FLOOR**0.5
     for place, (curve, style, columns) in enumerate(zip(curves, styles, drawn, strict=True)):
-        rows = _rows(len(columns[0]), skip_start=log_x)
+        # A curve that has left the plot for good must not stretch the x axis.
+        rows = _rows(min(np.flatnonzero(columns[1] >= floor).max(initial=0) + 2, len(columns[1])), skip_start=log_x)
         cost, mean, deviation, least = (column[rows] for column in columns)
         stagger = (place + 0.5) / len(curves)  # for lines that coincide
-        ax.plot(cost, mean, markevery=_marked(np.log1p(cost) if log_x else cost, mean >= floor, stagger), **style)
+        ax.plot(cost, mean, markevery=_marked(np.log1p(cost) if log_x else cost, stagger), **style)
         # On a logarithmic axis the band cannot reach zero, so it ends at the best seed.
         ax.fill_between(cost, np.fmax(mean - deviation, least), mean + deviation, color=style["color"], alpha=0.2, lw=0)
         if bounds and curve in bounds:
@@ -213,11 +214,10 @@ def _rows(count: int, skip_start: bool) -> np.ndarray:
     return np.unique(np.rint(np.concatenate(spread)).astype(int))
 
 
-def _marked(positions: np.ndarray, visible: np.ndarray, stagger: float) -> list[int]:
+def _marked(positions: np.ndarray, stagger: float) -> list[int]:
     """Rows evenly spaced along the x axis. Matplotlib's spacing along the line crowds a noisy stretch."""
-    end = positions[visible].max(initial=positions[0])
     shares = (np.arange(_MARKERS) + stagger) / _MARKERS
-    return np.searchsorted(positions, positions[0] + shares * (end - positions[0])).tolist()
+    return np.searchsorted(positions, positions[0] + shares * np.ptp(positions)).tolist()
 
 
 def _limit_height(ax: Axes, values: np.ndarray, start: float, floor: float) -> None:
