@@ -1,8 +1,8 @@
 """One kind of message, for many players at once."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from mpfl.arrays import Array, PyTree
 from mpfl.methods.compressors import Compressor
 from mpfl.model import randomness
 from mpfl.model.partition import Partition, classify
+from mpfl.rounds.layout import Layout, bytes_of
 
 Messages = tuple[PyTree, ...]
 """For each cohort of a channel, its members' messages stacked along axis 0."""
@@ -53,7 +54,7 @@ class Channel(eqx.Module):
     @property
     def lengths(self) -> list[int]:
         """The bytes of one member's message, for each cohort."""
-        return [sum(map(_bytes, jax.tree.leaves(form))) for form in self._forms()]
+        return [sum(map(bytes_of, jax.tree.leaves(form))) for form in self.forms()]
 
     @property
     def total_bytes(self) -> int:
@@ -61,33 +62,17 @@ class Channel(eqx.Module):
         return sum(len(places) * length for places, length in zip(self.partition.places, self.lengths, strict=True))
 
     def pack(self, messages: Messages) -> list[bytes]:
-        """Each player's message as bytes, in player order: its arrays one after another, little-endian."""
-        packed = [b""] * len(self.players)
-        for places, cohort in zip(self.partition.places, messages, strict=True):
-            leaves = [np.ascontiguousarray(leaf).reshape(len(places), -1) for leaf in jax.tree.leaves(cohort)]
-            octets = np.concatenate([leaf.view(np.uint8) for leaf in leaves], axis=1)
-            for place, row in zip(places.tolist(), octets, strict=True):
-                packed[place] = row.tobytes()
-        return packed
+        """Each player's message as bytes, in player order."""
+        layout = Layout(self)
+        packed = layout.pack(messages)
+        return [packed[start:end] for start, end in pairwise(layout.offsets)]
 
     def unpack(self, packed: Sequence[bytes]) -> Messages:
         """The inverse of `pack`, for messages of the right `lengths`."""
-        messages = []
-        for places, form in zip(self.partition.places, self._forms(), strict=True):
-            octets = np.frombuffer(b"".join(packed[place] for place in places.tolist()), np.uint8)
-            forms, structure = jax.tree.flatten(form)
-            parts = np.split(
-                octets.reshape(len(places), -1), np.cumsum([_bytes(leaf) for leaf in forms[:-1]], dtype=int), 1
-            )
-            messages.append(
-                structure.unflatten(
-                    np.ascontiguousarray(part).view(leaf.dtype).reshape(len(places), *leaf.shape)
-                    for part, leaf in zip(parts, forms, strict=True)
-                )
-            )
-        return tuple(messages)
+        return Layout(self).unpack(b"".join(packed))
 
-    def _forms(self) -> list[PyTree]:
+    def forms(self) -> list[PyTree]:
+        """The shapes and types of one member's message, for each cohort."""
         cohorts = zip(self.compressors, self.partition.widths, strict=True)
         return [_form(_Kind(compressor), width) for compressor, width in cohorts]
 
@@ -116,7 +101,3 @@ def _form(kind: _Kind, width: int) -> PyTree:
     return jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), compressor.encode(np.zeros(width), None)
     )
-
-
-def _bytes(form: jax.ShapeDtypeStruct) -> int:
-    return math.prod(form.shape) * form.dtype.itemsize

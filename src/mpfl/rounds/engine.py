@@ -8,6 +8,7 @@ from mpfl.methods.deviation import Deviations
 from mpfl.methods.local_work import Control
 from mpfl.rounds.links import Parts
 from mpfl.rounds.server import Server
+from mpfl.rounds.snapshot import Snapshot
 
 
 class Players(Protocol):
@@ -23,7 +24,16 @@ class Players(Protocol):
 
     def strategies(self) -> np.ndarray: ...
 
-    def deviations(self) -> Deviations: ...
+    def deviations(self, as_round: bool = False) -> Deviations:
+        """`as_round` tells a transport that these messages count among the result's bits."""
+
+    def fingerprints(self) -> np.ndarray:
+        """A number for each player that changes when its private knowledge does."""
+
+    def snapshot(self) -> Snapshot:
+        """What `restore` needs to put the players back where they are now, between two rounds."""
+
+    def restore(self, snapshot: Snapshot) -> None: ...
 
 
 class Rows(NamedTuple):

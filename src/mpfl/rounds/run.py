@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any
 
@@ -16,6 +16,7 @@ from mpfl.rounds.engine import Engine, Rows
 from mpfl.rounds.explain import explain
 from mpfl.rounds.links import CONTROL_BYTES
 from mpfl.rounds.result import EquilibriumCheck, Result, Status
+from mpfl.rounds.snapshot import Snapshot, nest, part
 from mpfl.rounds.stopping import Windows, judge
 
 CHECK_BYTES = 9
@@ -52,16 +53,47 @@ class Run:
         self.check: EquilibriumCheck | None = None
         self.status: Status | None = None
 
-    def finish(self, settings: dict[str, Any], between: Callable[["Run"], bool]) -> Result:
-        """Run to the end. `between` is called after each stretch of rounds, and returns whether to go on."""
+    def finish(
+        self, settings: dict[str, Any], between: Callable[["Run"], bool], keep: Callable[["Run"], None] | None = None
+    ) -> Result:
+        """Run to the end.
+
+        `between` is called after each stretch of rounds, and returns whether to go on. `keep` is called wherever a
+        snapshot may be taken: after each stretch, the last one too.
+        """
         with np.errstate(all="ignore"):  # non-finite values are part of how a run is judged
             while self.status is None:
                 self.status = self._step()
                 if self.status is None and not between(self):
                     self.status = Status.INTERRUPTED
+                if keep is not None:
+                    keep(self)
             if self.status in (Status.BUDGET_SPENT, Status.STALLED) and self.limits.tol is not None:
                 self._check(self.limits.tol)
         return self._result(self.status, settings)
+
+    def snapshot(self) -> Snapshot:
+        """All but the server's and the players' state. A budget's end or a Ctrl-C is no verdict, and is not kept."""
+        self.rows = [self._all_rows()]
+        paused = self.status in (Status.BUDGET_SPENT, Status.COMPLETED, Status.INTERRUPTED)
+        check = {} if self.check is None else asdict(self.check) | {"names": None}
+        return {
+            **nest("rows", self.rows[0]._asdict()),
+            **nest("windows", asdict(self.windows)),
+            **nest("check", check),
+            **nest("verdict", {"failed_distance": self.failed_distance, "status": None if paused else self.status}),
+        }
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """The inverse of `snapshot`."""
+        self.rows, self.rounds, self.bits = [], -1, 0  # the first row is the start's
+        self._record(Rows(**part(snapshot, "rows")))
+        windows: dict[str, Any] = part(snapshot, "windows")
+        self.windows = Windows(**{name: value if value.ndim else value.item() for name, value in windows.items()})
+        check, verdict = part(snapshot, "check"), part(snapshot, "verdict")
+        self.check = EquilibriumCheck(self.server.roster.names, **check) if check else None
+        self.failed_distance = float(verdict["failed_distance"])
+        self.status = Status(verdict["status"].item()) if "status" in verdict else None
 
     @property
     def fraction_done(self) -> float:
@@ -115,11 +147,13 @@ class Run:
         return None
 
     def _check(self, tol: float) -> tuple[EquilibriumCheck, np.ndarray]:
-        server, deviations = self.server, self.engine.players.deviations()
+        server = self.server
+        # The paper counts only its own messages. For our methods the check is a round like any other.
+        as_round = server.pilot is not None and 0 < self.rounds < self.limits.max_rounds
+        deviations = self.engine.players.deviations(as_round)
         size = yardstick(float(np.linalg.norm(server.state.x)), float(server.gauge.peak))
         self.check = judge(server.roster.names, deviations, size, tol)
-        # The paper counts only its own messages. For our methods the check is a round like any other.
-        if server.pilot is not None and self.rounds < self.limits.max_rounds and self.rounds > 0:
+        if as_round:
             self._record(Rows.one(*self._check_bits(), 0, server.gauge.residual, server.gauge.squared_distance))
         return self.check, deviations.sampled
 
@@ -149,8 +183,11 @@ class Run:
         self.rounds += len(rows.residual)
         self.bits += int(rows.bits_up.sum() + rows.bits_down.sum())
 
+    def _all_rows(self) -> Rows:
+        return Rows(*map(np.concatenate, zip(*self.rows, strict=True)))
+
     def _result(self, status: Status, settings: dict[str, Any]) -> Result:
-        server, rows = self.server, Rows(*map(np.concatenate, zip(*self.rows, strict=True)))
+        server, rows = self.server, self._all_rows()
         rows.residual[0] = rows.residual[min(1, self.rounds)]  # the first round's increments were made at the start
         history = {
             "round": np.arange(self.rounds + 1),

@@ -13,6 +13,7 @@ from mpfl.methods.pilot import Pilot
 from mpfl.model.roster import Roster
 from mpfl.rounds.links import Links, Parts
 from mpfl.rounds.round import ServerSetup, ServerState, combine
+from mpfl.rounds.snapshot import Snapshot, nest, part
 
 _DIVERGENT_GROWTH = 1e15
 
@@ -96,6 +97,20 @@ class Server:
         outcome = self._combine(self.state, self.gauge, uplink, np.int64(round), self.pilot)
         self.state, self.gauge, downlink = to_numpy(outcome)
         return downlink
+
+    def snapshot(self) -> Snapshot:
+        """The state between two rounds."""
+        pilot = {} if self.pilot is None else self.pilot.snapshot()
+        return nest("state", self.state._asdict()) | nest("gauge", self.gauge._asdict()) | nest("pilot", pilot)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """The inverse of `snapshot`."""
+        saved = part(snapshot, "state")
+        self.begin(saved["x"])
+        self.state = ServerState(saved["x"], saved["table"], saved.get("tolls"))
+        self.gauge = Gauge(**part(snapshot, "gauge"))
+        if self.pilot is not None:
+            self.pilot.restore(part(snapshot, "pilot"))
 
     def bits(self, asked: Control | None, answered: Control | None) -> tuple[int, int]:
         """The bits up and down of a round that begins with one control and ends with another."""

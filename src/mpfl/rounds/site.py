@@ -15,8 +15,10 @@ from mpfl.methods.method import Method
 from mpfl.model.group import Group, build_groups
 from mpfl.model.player import Player
 from mpfl.model.roster import Roster
+from mpfl.rounds.fingerprint import fingerprints
 from mpfl.rounds.links import Links, Parts
 from mpfl.rounds.round import SiteSetup, SiteState, commit, propose
+from mpfl.rounds.snapshot import Snapshot, nest, part
 
 
 class Site:
@@ -44,7 +46,7 @@ class Site:
         public_seed: int,
         private_seed: int,
     ) -> None:
-        hosted = np.asarray(indices)
+        self.roster, self.method, hosted = roster, method, np.asarray(indices)
         links = Links(roster, method, hosted)
         groups, grouping = build_groups(roster, indices, players)
         self._groups: list[Group] = jax.device_put(groups)
@@ -118,7 +120,7 @@ class Site:
         """The hosted players' current strategies, made exactly feasible."""
         return self._feasible(np.asarray(self.state.x))
 
-    def deviations(self) -> Deviations:
+    def deviations(self, as_round: bool = False) -> Deviations:
         """Each hosted player's answer to the equilibrium check."""
         state, grouping = to_numpy(self.state), self.setup.grouping
         tolls = np.zeros_like(state.x) if state.tolls is None else state.tolls
@@ -128,7 +130,33 @@ class Site:
         gains, distances, sampled = map(grouping.by_player, zip(*found, strict=True))
         outside = grouping.by_player([np.linalg.norm(rows, axis=1) for rows in grouping.split(state.x - feasible)])
         # Rounded as on the wire, so that every runner reaches the same verdict.
-        return Deviations(*(each.astype(np.float32).astype(float) for each in (gains, distances + outside)), sampled)
+        gains, distances = (each.astype(np.float32).astype(float) for each in (gains, distances + outside))
+        return Deviations(gains, distances, sampled)
+
+    def fingerprints(self) -> np.ndarray:
+        """A number for each hosted player that changes when its private knowledge does."""
+        grouping = self.setup.grouping
+        return grouping.by_player(list(map(fingerprints, self._groups, grouping.split(self._x0))))
+
+    def snapshot(self) -> Snapshot:
+        """The state between two rounds."""
+        state = self.state
+        memories = {str(place): leaf for place, leaf in enumerate(jax.tree.leaves(state.memories))}
+        scale, table_scale = state.scales or (None, None)
+        vectors = state._asdict() | {"memories": None, "scales": scale, "table_scales": table_scale}
+        return nest("state", vectors) | nest("memories", memories)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """The inverse of `snapshot`."""
+        saved, memories = part(snapshot, "state"), part(snapshot, "memories")
+        self.begin(saved["x"], saved["table"])
+        structure: Any = jax.tree.structure(self.state.memories)
+        self.state = self.state._replace(
+            tolls=saved.get("tolls"),
+            unsent=saved.get("unsent"),
+            scales=(saved["scales"], saved["table_scales"]) if "scales" in saved else None,
+            memories=structure.unflatten(memories[str(i)] for i in range(len(memories))),
+        )
 
     def _feasible(self, x: np.ndarray) -> np.ndarray:
         if all(group.constraint is None for group in self._groups):

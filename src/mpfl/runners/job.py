@@ -1,6 +1,9 @@
 """What a runner is asked to do, and the part of doing it that all runners share."""
 
+import logging
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -8,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mpfl.errors import InputError
+from mpfl.errors import InputError, MpflError
 from mpfl.methods.method import Method
 from mpfl.model.game import Game
 from mpfl.model.roster import Roster
@@ -16,7 +19,14 @@ from mpfl.rounds.engine import Engine
 from mpfl.rounds.result import Result
 from mpfl.rounds.run import Limits, Run
 from mpfl.rounds.server import Server
+from mpfl.rounds.snapshot import StateLost
+from mpfl.runners.checkpoints import DEFAULT_SECONDS, Checkpoints
+from mpfl.runners.description import describe_game, digest
 from mpfl.runners.watch import watching
+
+_MOST_SETBACKS = 10
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class Job:
     start: np.ndarray | None = None
     checkpoint: Path | None = None
     progress: bool | None = None
+    checkpoint_seconds: float = DEFAULT_SECONDS
 
     def __post_init__(self) -> None:
         if not isinstance(self.method, Method):
@@ -52,12 +63,48 @@ class Job:
             "runner": runner,
         }
 
-    def drive(self, engine: Engine, runner: str) -> Result:
-        """Share the start, then run to a verdict. Needs float64 enabled."""
+    def checkpoints(
+        self, runner: str, spare: Path | None = None, terms: Mapping[str, Any] | None = None
+    ) -> Checkpoints | None:
+        """The checkpoints that `checkpoint` asks for, or else ones in a `spare` folder that ends with the run.
+
+        `runner` says how the players are spread over processes, and `terms` are as in `describe_game`.
+        """
+        folder = self.checkpoint or spare
+        if folder is None:
+            return None
+        settings, points = self.settings(runner), {"start": self.start, "reference": self.reference}
+        identity = {
+            "game": describe_game(self.roster, terms),
+            **{name: settings[name] for name in ("method", "seed", "tol", "runner")},
+            **{name: None if point is None else digest(point) for name, point in points.items()},
+        }
+        return Checkpoints(folder, identity, self.checkpoint_seconds, lasting=self.checkpoint is not None)
+
+    def drive(self, engine: Engine, runner: str, checkpoints: Checkpoints | None = None) -> Result:
+        """Run to a verdict, from the newest checkpoint if there is one. Needs float64 enabled.
+
+        When players lose their state, everyone goes back to a checkpoint. Rounds are a function of the state and their
+        number alone, so the result is that of an undisturbed run.
+        """
+        setbacks: Counter[int] = Counter()
         with watching(self.progress) as between:
-            x = engine.players.opening(self.start)
-            engine.players.begin(x, engine.server.begin(x))
-            return Run(engine, self.limits).finish(self.settings(runner), between)
+            while True:
+                try:
+                    run = (checkpoints and checkpoints.resume(engine, self.limits)) or self._begin(engine)
+                    return run.finish(self.settings(runner), between, checkpoints.keep if checkpoints else None)
+                except StateLost as lost:
+                    if checkpoints is None:
+                        raise
+                    setbacks[checkpoints.number] += 1
+                    if setbacks[checkpoints.number] >= _MOST_SETBACKS:
+                        raise MpflError(f"{lost}, {_MOST_SETBACKS} times with no checkpoint in between") from lost
+                    _log.warning("%s: going back to the last checkpoint", lost)
+
+    def _begin(self, engine: Engine) -> Run:
+        x = engine.players.opening(self.start)
+        engine.players.begin(x, engine.server.begin(x))
+        return Run(engine, self.limits)
 
 
 class Runner(ABC):

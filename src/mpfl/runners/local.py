@@ -35,7 +35,7 @@ class LocalRunner(Runner):
         server, everyone = job.server(), range(len(game.players))
         site = Site(job.roster, job.method, everyone, game.players, public_seed=job.seed, private_seed=job.seed)
         engine = CompiledEngine(server, site, self.chunk_size) if job.method.traceable else Engine(server, site)
-        return job.drive(engine, "local")
+        return job.drive(engine, "local", job.checkpoints("local"))
 
 
 class CompiledEngine(Engine):

@@ -1,0 +1,74 @@
+"""The file format of a snapshot: a NumPy `.npz` archive with a version, read without running anything in it."""
+
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mpfl.errors import InputError, MpflError
+from mpfl.files import atomic_write
+from mpfl.rounds.snapshot import Snapshot
+
+FORMAT_VERSION = 1
+
+
+class Damaged(MpflError):
+    """An archive that is absent, cut short or corrupted."""
+
+
+def write_archive(file: BinaryIO, snapshot: Snapshot) -> None:
+    arrays: dict[str, Any] = {"version": np.array(FORMAT_VERSION), **snapshot}
+    np.savez(file, allow_pickle=False, **arrays)
+
+
+def read_archive(source: Path | BinaryIO) -> Snapshot:
+    try:
+        with zipfile.ZipFile(source) as archive:
+            # A compressed member could unpack to any size, and none is ever written.
+            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()) or archive.testzip():
+                raise ValueError("it is not as it was written")
+            snapshot = {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+                for name in archive.namelist()
+            }
+        version = int(snapshot.pop("version"))
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged archive fails in any way
+        raise Damaged(f"{source} cannot be read ({error})") from error
+    if version != FORMAT_VERSION:
+        raise InputError(f"{source} has format version {version}, and this mpfl reads version {FORMAT_VERSION}")
+    return snapshot
+
+
+class Shelf:
+    """Numbered archives in a folder, readable by their owner alone."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        self.folder, self._stem = folder, stem
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
+
+    def numbers(self) -> list[int]:
+        """Highest first."""
+        suffixes = [path.stem.removeprefix(f"{self._stem}-") for path in self.folder.glob(f"{self._stem}-*.npz")]
+        return sorted((int(suffix) for suffix in suffixes if suffix.isdecimal()), reverse=True)
+
+    def read(self, number: int) -> Snapshot:
+        return read_archive(self._path(number))
+
+    def write(self, number: int, snapshot: Snapshot) -> None:
+        with atomic_write(self._path(number), private=True) as file:
+            write_archive(file, snapshot)
+
+    def keep_only(self, numbers: set[int]) -> None:
+        """Delete the others, and the drafts that a killed process left."""
+        stale = [self._path(number) for number in set(self.numbers()) - numbers]
+        for path in [*stale, *self.folder.glob(f".{self._stem}-*.tmp")]:
+            path.unlink(missing_ok=True)
+
+    def _path(self, number: int) -> Path:
+        return self.folder / f"{self._stem}-{number:06}.npz"
