@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 
 from mpfl.runners.ray.connection import connect, plain_errors
 
-Shared, Item, Value = TypeVar("Shared"), TypeVar("Item"), TypeVar("Value")
+Shared = TypeVar("Shared")
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 _RETRIES = 8  # enough for lost nodes, and an end for a task that itself kills its worker
 

@@ -1,0 +1,247 @@
+"""`mpfl split`, `mpfl serve`, `mpfl join` and `mpfl credentials`."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpfl.cli import options
+from mpfl.games.text import printable
+from mpfl.runners.grpc.settings import DEFAULT_ADDRESS, DEFAULT_DAYS, DEFAULT_TIMEOUT
+
+app = typer.Typer()
+credentials_app = typer.Typer(no_args_is_help=True, help="Make and manage a federation's keys and certificates.")
+app.add_typer(credentials_app, name="credentials", rich_help_panel="Federation")
+
+_FOLDER = Path("credentials")
+
+Credentials = Annotated[
+    Path, typer.Option("--credentials", metavar="DIR", file_okay=False, help="This party's keys and certificates.")
+]
+PlayerName = Annotated[str, typer.Argument(metavar="NAME", help="The player's name in the game.")]
+
+
+@app.command(rich_help_panel="Federation")
+def split(
+    game: options.GameSpec,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+) -> None:
+    """Deal a whole game's files out: a folder for the coordinator, and one for each player with only its own data."""
+    from mpfl.games.splitting import split as split_game
+
+    dealt = split_game(game, folder)
+    for party, spec in [("the coordinator", dealt.coordinator), *dealt.players.items()]:
+        typer.echo(printable(f"{party}: {spec}"))
+
+
+@app.command(rich_help_panel="Federation")
+def serve(
+    game: options.GameSpec,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Use 0.0.0.0:7361 to let other machines in.")
+    ] = DEFAULT_ADDRESS,
+    credentials: Credentials = _FOLDER,
+    out: options.Out = None,
+    as_json: options.AsJson = False,
+    start: Annotated[Path | None, typer.Option(metavar="DIR", help="Start from an earlier run's --out.")] = None,
+    seed: options.Seed = 0,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Stop if a player is silent for this long.")
+    ] = DEFAULT_TIMEOUT,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            file_okay=False,
+            help="Keep checkpoints here. By default they are kept with the credentials, until the run has a verdict.",
+        ),
+    ] = None,
+    checkpoint_seconds: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="The least time between two checkpoints.")
+    ] = None,
+    method: options.MethodName = "auto",
+    step_size: options.StepSize = None,
+    local_steps: options.LocalSteps = None,
+    batch_size: options.BatchSize = None,
+    compressor: options.CompressorName = None,
+    proximal: options.Proximal = None,
+    tol: options.Tol = None,
+    max_rounds: options.MaxRounds = None,
+    max_bits: options.MaxBits = None,
+) -> None:
+    """Coordinate a federation, from the game's public description alone. Run it again to resume."""
+    budget = options.chosen_budget(tol, max_rounds, max_bits)
+
+    from mpfl.analysis.report.wording import succeeded
+    from mpfl.analysis.results import load_result, save_result
+    from mpfl.cli import output
+    from mpfl.games.catalog import open_source
+    from mpfl.games.summary import Summary
+    from mpfl.rounds.result import Status
+    from mpfl.runners.checkpoints import shelf_in
+    from mpfl.runners.grpc.authority import Authority
+    from mpfl.runners.grpc.coordinator import Coordinator
+    from mpfl.runners.solve import plan
+
+    with output.stdout_kept_clean(as_json), _logging_to_stderr():
+        recipe = options.chosen_method(method, step_size, local_steps, batch_size, compressor, proximal)
+        authority, source = Authority(credentials), open_source(game, {})
+        if out:
+            output.prepare_folder(out)
+        folder, earlier = checkpoint or credentials / "checkpoints", load_result(start) if start else None
+        job = plan(source.build_roster(), recipe, seed=seed, start=earlier, checkpoint=folder, progress=False, **budget)
+        if checkpoint_seconds is not None:
+            job = replace(job, checkpoint_seconds=checkpoint_seconds)
+        with Coordinator(job, authority, listen, source.terms(), timeout) as coordinator:
+            result = coordinator.run()
+            if out:  # before the players leave, so that a crash here costs no second meeting
+                save_result(result, out)
+
+    if as_json:
+        output.print_json(result, Summary())
+    else:
+        output.print_result(result, Summary(), f"A federation of {len(result.names):,} players")
+        if out:
+            typer.echo(printable(f"Saved in {out}."))
+    if checkpoint is None and result.status not in (Status.INTERRUPTED, Status.BUDGET_SPENT):
+        shelf_in(folder).keep_only(set())
+    raise typer.Exit(0 if succeeded(result) else 1)
+
+
+@app.command(rich_help_panel="Federation")
+def join(
+    game: options.GameSpec,
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The coordinator.")] = DEFAULT_ADDRESS,
+    credentials: Credentials = _FOLDER,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Save this player's strategy here.")
+    ] = None,
+    as_json: options.AsJson = False,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Give up if the coordinator is away for this long.")
+    ] = DEFAULT_TIMEOUT,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", file_okay=False, help="Keep checkpoints here, and not with the credentials."),
+    ] = None,
+    private_seed: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Fix this player's sampling, which is secret otherwise.")
+    ] = None,
+) -> None:
+    """Play in a federation as the player whom the certificate names, from its own files alone."""
+    from mpfl.analysis.results import to_json, write_json
+    from mpfl.cli import output
+    from mpfl.games.catalog import open_source
+    from mpfl.rounds.result import Status
+    from mpfl.runners.grpc.identity import Identity
+    from mpfl.runners.grpc.member import join as join_federation
+
+    with output.stdout_kept_clean(as_json), _logging_to_stderr():
+        name, source = Identity(credentials).name, open_source(game, {})
+        if out:
+            output.prepare_folder(out)
+        outcome = join_federation(
+            source.build_roster(),
+            source.build_player(name),
+            address,
+            credentials=credentials,
+            terms=source.terms(),
+            checkpoint=checkpoint,
+            timeout=timeout,
+            private_seed=private_seed,
+        )
+        content = to_json(vars(outcome) | {"status": str(outcome.status), "converged": outcome.converged})
+        if out:
+            write_json(out / "strategy.json", content)
+            for sheet in source.own_sheets(name, outcome.x):
+                sheet.write(out, private=True)
+
+    if as_json:
+        typer.echo(json.dumps(content))
+    else:
+        typer.echo(f"The run has ended after {outcome.rounds:,} rounds: {outcome.status.replace('_', ' ')}.")
+        typer.echo(printable(f"The strategy of {name} is " + (f"saved in {out}." if out else json.dumps(content["x"]))))
+    raise typer.Exit(0 if outcome.status in (Status.CONVERGED, Status.COMPLETED) else 1)
+
+
+@credentials_app.command("init")
+def make_authority(credentials: Credentials = _FOLDER) -> None:
+    """As the coordinator: make the federation's certificate authority."""
+    from mpfl.runners.grpc.authority import Authority
+
+    typer.echo(f"Made the authority of federation {Authority.create(credentials).fingerprint} in {credentials}.")
+
+
+@credentials_app.command()
+def request(name: PlayerName, credentials: Credentials = _FOLDER) -> None:
+    """As a player: make a key, which stays here, and a request for the coordinator to sign."""
+    from mpfl.runners.grpc.identity import request_certificate
+
+    key = request_certificate(name, credentials)
+    typer.echo(
+        f"Send {credentials / 'player.csr'} to the coordinator, and save its answer as {credentials / 'player.crt'}."
+    )
+    typer.echo(f"Your key's fingerprint is {key}.")
+
+
+@credentials_app.command()
+def sign(
+    name: PlayerName,
+    request: Annotated[Path, typer.Argument(metavar="REQUEST", help="The player's player.csr.")],
+    answer: Annotated[Path, typer.Argument(metavar="ANSWER", dir_okay=False, help="The file to send back.")],
+    credentials: Credentials = _FOLDER,
+    days: Annotated[float, typer.Option(metavar="N", help="How long the certificate lasts.")] = DEFAULT_DAYS,
+    replace: Annotated[bool, typer.Option("--replace", help="Lock out this player's earlier key.")] = False,
+) -> None:
+    """As the coordinator: admit a player, by signing its request."""
+    from mpfl.runners.grpc.authority import Authority
+
+    admitted = Authority(credentials).sign(name, request, answer, days=days, replace=replace)
+    typer.echo(printable(f"Admitted {name} until {admitted.expires:%Y-%m-%d}. Send {answer} back to it."))
+    typer.echo(f"Check with it that its key's fingerprint is {admitted.fingerprint}.")
+
+
+@credentials_app.command()
+def remove(name: PlayerName, credentials: Credentials = _FOLDER) -> None:
+    """As the coordinator: stop accepting a player's certificate, in a run that is under way too."""
+    from mpfl.runners.grpc.authority import Authority
+
+    Authority(credentials).remove(name)
+    typer.echo(printable(f"Removed {name}."))
+
+
+@credentials_app.command("list")
+def list_players(credentials: Credentials = _FOLDER) -> None:
+    """As the coordinator: show who is admitted."""
+    from mpfl.runners.grpc.authority import Authority
+
+    authority = Authority(credentials)
+    typer.echo(f"Federation {authority.fingerprint}")
+    for name, key, expires in authority.players():
+        typer.echo(printable(f"{key}  until {expires:%Y-%m-%d}  {name}"))
+
+
+class _Printable(logging.Formatter):
+    """Another party's words must not reach a terminal as control characters, nor a log as lines of their own."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("mpfl"), logging.StreamHandler()
+    handler.setFormatter(_Printable("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

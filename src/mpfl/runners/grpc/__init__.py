@@ -1,0 +1,1 @@
+"""A federation of separate organisations, over gRPC with mutual TLS."""

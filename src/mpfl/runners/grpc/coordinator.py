@@ -1,0 +1,154 @@
+"""The coordinator of a federation, which has the game's public description and nothing else."""
+
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import jax
+
+from mpfl.errors import InputError, MpflError
+from mpfl.methods.method import Method
+from mpfl.model.roster import Roster
+from mpfl.rounds.engine import Engine
+from mpfl.rounds.result import Result, Status
+from mpfl.runners.checkpoints import DEFAULT_SECONDS
+from mpfl.runners.description import describe_game
+from mpfl.runners.grpc import settings
+from mpfl.runners.grpc.authority import Authority
+from mpfl.runners.grpc.hub import Hub, PlayerMissing
+from mpfl.runners.job import Job
+from mpfl.runners.remote import wire_pb2 as wire
+from mpfl.runners.remote.players import RemotePlayers
+from mpfl.runners.remote.schema import VALUE, Schema, to_bytes
+from mpfl.runners.solve import conclude, plan
+
+_FAREWELL_SECONDS = 30.0
+
+_log = logging.getLogger(__name__)
+
+
+def serve(
+    roster: Roster,
+    method: Method | None = None,
+    *,
+    credentials: str | os.PathLike[str],
+    listen: str = settings.DEFAULT_ADDRESS,
+    terms: Mapping[str, Any] | None = None,
+    timeout: float = settings.DEFAULT_TIMEOUT,
+    checkpoint_seconds: float = DEFAULT_SECONDS,
+    throw: bool = True,
+    **solve_settings: Any,
+) -> Result:
+    """Coordinate a federation: wait for each player of `roster` to `join`, and find the equilibrium.
+
+    Args:
+        roster: The game's public description.
+        method: As in `solve`. Players are sent its settings, and never code.
+        credentials: The folder of the federation's `Authority`.
+        listen: `HOST:PORT`. By default only this machine can connect.
+        terms: Further settings, as JSON values, that each player's must equal.
+        timeout: The most seconds to wait for a player: to join, to come back, or to do one round's work.
+        checkpoint_seconds: The least time between two checkpoints.
+        throw: As in `solve`.
+        **solve_settings: `tol`, `max_rounds`, `max_bits`, `seed`, `reference`, `start`, `checkpoint` and `progress`, as
+            in `solve`. Without `checkpoint`, the run survives its players' crashes but not the coordinator's.
+
+    Raises:
+        PlayerMissing: After the timeout. With a `checkpoint` folder, the same call resumes the run.
+    """
+    if not isinstance(roster, Roster):
+        raise InputError(f"serve needs a Roster, such as game.roster, not a {type(roster).__name__}")
+    job = replace(plan(roster, method, **solve_settings), checkpoint_seconds=checkpoint_seconds)
+    with Coordinator(job, Authority(credentials), listen, terms, timeout) as coordinator:
+        result = coordinator.run()
+    return conclude(result, throw)
+
+
+class Coordinator:
+    """Listens from its making to the end of its `with` block, where the players are told the verdict and let go."""
+
+    def __init__(
+        self,
+        job: Job,
+        authority: Authority,
+        listen: str = settings.DEFAULT_ADDRESS,
+        terms: Mapping[str, Any] | None = None,
+        timeout: float = settings.DEFAULT_TIMEOUT,
+    ) -> None:
+        roster = job.roster
+        require_federable(job)
+        settings.require_timeout(timeout)
+        self._job, self._timeout = job, timeout
+        self._result: Result | None = None
+        with ExitStack() as stack, jax.enable_x64(True):
+            spare = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpfl-")))
+            self._checkpoints = job.checkpoints("grpc", spare, terms)
+            assert self._checkpoints is not None
+            self._checkpoints.require_same_run()
+            self._server = job.server()
+            largest = max(Schema(self._server.links).longest_uplink(), int(roster.sizes.max()) * VALUE.itemsize)
+            welcome = wire.Welcome(method=json.dumps(job.method.describe()), public_seed=job.seed)
+            self.hub = Hub(describe_game(roster, terms), welcome, authority, listen, largest, timeout)
+            self._cleanup = stack.pop_all()
+        _log.info(
+            "listening on %s for %d players of federation %s", self.hub.address, len(roster), authority.fingerprint
+        )
+
+    def run(self) -> Result:
+        sites = [range(player, player + 1) for player in range(len(self._job.roster))]
+        players = RemotePlayers(self._server, sites, self.hub)
+        try:
+            with jax.enable_x64(True):
+                result = self._job.drive(Engine(self._server, players), "grpc", self._checkpoints)
+        except PlayerMissing as missing:
+            if self._job.checkpoint is None:
+                raise
+            resumable = f"{missing}. Start again to resume from {self._job.checkpoint}"
+            raise PlayerMissing(resumable, missing.players) from None
+        self._result = replace(result, transport=players.counts())
+        return self._result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        """Unless there is a verdict, the players stay, so that the coordinator alone has to be started again."""
+        with self._cleanup:
+            try:
+                if error is None and self._result is not None and self._result.status is not Status.INTERRUPTED:
+                    self._dismiss(self._result)
+            finally:
+                missing = (
+                    f", without {', '.join(map(repr, error.players[:5]))}" if isinstance(error, PlayerMissing) else ""
+                )
+                self.hub.close(f"the coordinator has stopped{missing}")
+
+    def _dismiss(self, result: Result) -> None:
+        """Each player learns the status and its own strategy. The message may speak of others, so it is not sent."""
+        farewells = {
+            site: wire.Finish(status=result.status, rounds=result.rounds, x=to_bytes(shape.ravel(x)))
+            for site, (shape, x) in enumerate(zip(self._job.roster.shapes, result.x, strict=True))
+        }
+        requests = {site: wire.Request(finish=farewell).SerializeToString() for site, farewell in farewells.items()}
+        self.hub.expect_departures()
+        try:
+            self.hub.exchange(requests, min(self._timeout, _FAREWELL_SECONDS))
+        except MpflError as missing:
+            _log.warning("the run is over, but not everyone could be told: %s", missing)
+
+
+def require_federable(job: Job) -> None:
+    """Refuse a job that is beyond a federation's limits."""
+    roster = job.roster
+    if len(roster) > settings.MOST_PLAYERS:
+        raise InputError(f"a federation has at most {settings.MOST_PLAYERS:,} players, not {len(roster):,}")
+    seen = roster.dimension if roster.view.complete else roster.view.others_shape(roster.shapes[0]).size
+    if (2 * int(roster.sizes.max()) + seen) * VALUE.itemsize > settings.LARGEST_MESSAGE:
+        raise InputError("a player's strategy and what it observes do not fit in one message, of 2 GiB at most")

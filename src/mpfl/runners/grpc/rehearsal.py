@@ -1,0 +1,121 @@
+"""A whole federation on this machine: real processes and real TLS, with throwaway credentials."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import cloudpickle
+
+from mpfl.errors import InputError, MpflError
+from mpfl.model.game import Game
+from mpfl.model.player import Loader
+from mpfl.rounds.result import Result
+from mpfl.runners.grpc import settings
+from mpfl.runners.grpc.authority import Authority
+from mpfl.runners.grpc.coordinator import Coordinator
+from mpfl.runners.grpc.hub import Hub
+from mpfl.runners.grpc.identity import request_certificate
+from mpfl.runners.grpc.launcher import Orders, read_failure
+from mpfl.runners.job import Job, Runner
+
+MOST_PLAYERS = 128  # each is a process that holds JAX
+
+
+@dataclass(frozen=True)
+class GrpcRunner(Runner):
+    """Rehearses a federation: this process coordinates, and each player gets one of its own.
+
+    Args:
+        timeout: The most seconds to wait for a player.
+    """
+
+    timeout: float = settings.DEFAULT_TIMEOUT
+
+    def run(self, game: Game, job: Job) -> Result:
+        if len(game.players) > MOST_PLAYERS:
+            raise InputError(
+                f"the grpc runner starts a process for each player, and at most {MOST_PLAYERS}, not "
+                f"{len(game.players):,}. Use the local runner or Ray"
+            )
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpfl-", ignore_cleanup_errors=True)))
+            launcher = stack.enter_context(_launcher())  # first, so that its imports overlap with the work here
+            authority = Authority.create(folder / "coordinator")
+            with Coordinator(job, authority, "127.0.0.1:0", timeout=self.timeout) as coordinator:
+                parts = _parts(game, job, authority, folder)
+                assert launcher.stdin is not None
+                with suppress(BrokenPipeError):  # the watcher reports why it has gone
+                    pickle.dump(Orders(coordinator.hub.address, folder, parts), launcher.stdin)
+                    launcher.stdin.flush()
+                threading.Thread(target=_watch, args=(launcher, folder, coordinator.hub), daemon=True).start()
+                return coordinator.run()
+
+
+def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> list[bytes]:
+    """The arguments of `join` for each player, pickled for our own child processes."""
+    parts = []
+    with _by_value(game):
+        for index, (name, player) in enumerate(zip(job.roster.names, game.players, strict=True)):
+            own = folder / f"player-{index}"
+            request_certificate(name, own)
+            authority.sign(name, own / "player.csr", own / "player.crt")
+            arguments = {
+                "roster": job.roster,
+                "player": player,
+                "credentials": own,
+                "method": job.method,
+                "checkpoint": None if job.checkpoint is None else job.checkpoint / own.name,
+                "private_seed": int(job.seed),
+            }
+            try:
+                parts.append(cloudpickle.dumps(arguments))
+            except (pickle.PicklingError, TypeError, NotImplementedError) as error:
+                raise InputError(f"player {name!r} cannot be handed to another process: {error}") from error
+    return parts
+
+
+@contextmanager
+def _by_value(game: Game) -> Iterator[None]:
+    """Pickle whole the functions of modules that were loaded from a path, which a new process could not import."""
+    uses = ((player.loss, player.constraint, player.data) for player in game.players)
+    functions = (use.load if isinstance(use, Loader) else use for each in uses for use in each)
+    names = {getattr(getattr(each, "func", each), "__module__", None) for each in functions if callable(each)}
+    modules = [sys.modules[name] for name in names if name in sys.modules and not _importable(str(name))]
+    modules = [module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+    with ExitStack() as stack:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _importable(name: str) -> bool:
+    package = name.partition(".")[0]
+    return package in ("mpfl", "__main__") or PathFinder.find_spec(package) is not None
+
+
+@contextmanager
+def _launcher() -> Iterator["subprocess.Popen[bytes]"]:
+    """It ends its players when its input closes, so none outlives this process, even if that is killed."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the players share any GPU
+    command = [sys.executable, "-P", "-c", "from mpfl.runners.grpc.launcher import main; main()"]
+    # In a session of its own, Ctrl-C reaches the coordinator alone, which can then still collect the strategies.
+    with (
+        suppress(BrokenPipeError),
+        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True) as launcher,
+    ):
+        yield launcher
+
+
+def _watch(launcher: "subprocess.Popen[bytes]", folder: Path, hub: Hub) -> None:
+    if launcher.wait():
+        hub.fail(read_failure(folder) or MpflError(f"the players' processes ended with status {launcher.returncode}"))

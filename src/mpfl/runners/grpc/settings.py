@@ -1,0 +1,37 @@
+"""What both ends of a federation's streams agree on."""
+
+import math
+import re
+from numbers import Real
+
+from mpfl.errors import InputError
+
+PROTOCOL = 1
+SERVICE, METHOD = "mpfl.Federation", "Play"
+DEFAULT_ADDRESS = "127.0.0.1:7361"
+DEFAULT_TIMEOUT = 600.0
+DEFAULT_DAYS = 365
+MOST_PLAYERS = 2_000  # each holds a stream, and with it a thread of the coordinator
+LARGEST_MESSAGE = 2**31 - 1  # protobuf's own limit
+
+KEEPALIVE = [
+    # A peer that vanished without closing its connection is given up after 40 seconds.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+]
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and port of `HOST:PORT`."""
+    found = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", address, re.ASCII)
+    if not found or int(found[2]) > 65535:
+        raise InputError(f"an address is written HOST:PORT, such as {DEFAULT_ADDRESS}, not {address!r}")
+    return found[1], int(found[2])
+
+
+def require_timeout(timeout: float) -> None:
+    if not (isinstance(timeout, Real) and 0 < timeout < math.inf):
+        raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}")

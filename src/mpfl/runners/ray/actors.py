@@ -1,0 +1,124 @@
+"""Ray actors as the transport between a driver and its sites."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from mpfl.errors import InputError, MpflError
+from mpfl.methods.method import Method
+from mpfl.model.player import Player
+from mpfl.model.roster import Roster
+from mpfl.rounds.site import Site
+from mpfl.runners.remote import wire_pb2 as wire
+from mpfl.runners.remote.schema import ProtocolError
+from mpfl.runners.remote.worker import Worker
+
+_MOST_REPLACEMENTS = 5
+
+_log = logging.getLogger(__name__)
+
+
+class Assignment(NamedTuple):
+    """What one actor is to host."""
+
+    roster: Roster
+    method: Method
+    seed: int
+    places: range
+    players: Sequence[Player]
+
+
+class SiteActor:
+    """Builds its site at the first request, so that a fault in a player comes back as that request's error."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._worker: Worker | None = None
+
+    def started(self) -> None:
+        """Returns once the cluster has placed this actor."""
+
+    def answer(self, request: bytes) -> bytes:
+        with jax.enable_x64(True):
+            if self._worker is None:
+                roster, method, seed, places, players = self._assignment
+                self._worker = Worker(Site(roster, method, places, players, public_seed=seed, private_seed=seed))
+            return self._worker.answer(wire.Request.FromString(request)).SerializeToString()
+
+
+class Actors:
+    """A `Transport` with an actor for each site. The actors end with its `with` block.
+
+    An actor that dies is replaced. A new one, like one that Ray has restarted in silence, does not know the requests'
+    numbering and says so, which sends the run back to its last checkpoint.
+    """
+
+    prefix = 0
+
+    def __init__(self, ray: Any, assignments: list[Assignment], options: dict[str, Any], timeout: float) -> None:
+        self._ray, self._options, self._timeout = ray, options, timeout
+        try:
+            self._assignments = [ray.put(assignment) for assignment in assignments]
+        except TypeError as error:
+            raise InputError(
+                f"the players cannot be sent to the cluster: {str(error).partition(chr(10))[0]}"
+            ) from error
+        self._actors = {site: self._create(site) for site in range(len(assignments))}
+        self._unplaced = set(self._actors)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for actor in self._actors.values():
+            self._ray.kill(actor)
+
+    def exchange(self, requests: dict[int, bytes]) -> dict[int, bytes]:
+        replies: dict[int, bytes] = {}
+        for _ in range(_MOST_REPLACEMENTS):
+            self._await_placement()
+            calls = {
+                site: self._actors[site].answer.remote(each) for site, each in requests.items() if site not in replies
+            }
+            for site, call in calls.items():
+                try:
+                    replies[site] = self._ray.get(call)
+                except self._ray.exceptions.RayTaskError:
+                    raise
+                except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError) as error:
+                    self._replace(site, cause := error)
+            if len(replies) == len(requests):
+                return replies
+        raise MpflError(f"a worker died {_MOST_REPLACEMENTS} times in a row: {' '.join(str(cause).split())[:600]}")
+
+    def refuse(self, site: int, reason: str) -> None:
+        raise ProtocolError(f"the reply of worker {site} was refused, since {reason}")
+
+    def _create(self, site: int, **overrides: Any) -> Any:
+        options = {"scheduling_strategy": "SPREAD", **self._options, **overrides}
+        try:
+            return self._ray.remote(**options)(SiteActor).remote(self._assignments[site])
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Ray does not take these options for an actor: {error}") from error
+
+    def _replace(self, site: int, error: Exception) -> None:
+        _log.warning("worker %d died (%s), and is replaced", site, type(error).__name__)
+        self._ray.kill(self._actors[site])
+        # It reserves no CPU: the others may fill what is left of the cluster, and it would wait for ever.
+        self._actors[site] = self._create(site, num_cpus=0)
+        self._unplaced.add(site)
+
+    def _await_placement(self) -> None:
+        """Ray would let an actor wait for resources without end."""
+        if not self._unplaced:
+            return
+        calls = [self._actors[site].started.remote() for site in self._unplaced]
+        _, waiting = self._ray.wait(calls, num_returns=len(calls), timeout=self._timeout)
+        if waiting:
+            raise MpflError(
+                f"the cluster did not start {len(waiting)} of {len(self._actors)} workers in {self._timeout:g} s. Each "
+                f"asks for {self._options}, and it has {self._ray.cluster_resources()} in all. Ask for fewer workers"
+            )
+        self._unplaced.clear()

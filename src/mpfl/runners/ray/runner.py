@@ -1,0 +1,65 @@
+"""Groups of players as long-lived actors on a Ray cluster."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from mpfl.errors import InputError
+from mpfl.methods.compressors import require_count
+from mpfl.model.game import Game
+from mpfl.rounds.engine import Engine
+from mpfl.rounds.result import Result
+from mpfl.runners.job import Job, Runner
+from mpfl.runners.ray.actors import Actors, Assignment
+from mpfl.runners.ray.connection import connect, plain_errors
+from mpfl.runners.remote.players import RemotePlayers
+
+
+@dataclass(frozen=True)
+class RayRunner(Runner):
+    """Deals the players out, in their order, to actors. Each runs its share vectorised, as the local runner does.
+
+    Args:
+        workers: How many actors. By default as many as the whole cluster has room for, and at most one a player.
+        num_cpus: The CPUs that each actor reserves.
+        num_gpus: The GPUs that each actor reserves. Without any, it computes on the CPU.
+        options: Further options for each actor, as Ray takes them: `resources`, `memory`, `runtime_env` and so on.
+        address: The cluster, unless Ray is initialised already. By default `RAY_ADDRESS`.
+        timeout: The most seconds to wait for the cluster to start an actor.
+    """
+
+    workers: int | None = None
+    num_cpus: float = 1
+    num_gpus: float = 0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    address: str | None = None
+    timeout: float = 300.0
+
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            require_count("workers", self.workers)
+        if not (self.num_cpus >= 0 and self.num_gpus >= 0 and self.timeout > 0):
+            raise InputError("num_cpus and num_gpus must not be negative, and the timeout must be positive")
+
+    def run(self, game: Game, job: Job) -> Result:
+        server, ray, count = job.server(), connect(self.address), len(game.players)
+        workers = min(count, self.workers or self._room(ray.cluster_resources()))
+        sites = [range(*ends) for ends in pairwise(count * place // workers for place in range(workers + 1))]
+        options = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, **self.options}
+        with tempfile.TemporaryDirectory(prefix="mpfl-") as spare, plain_errors():
+            checkpoints = job.checkpoints(f"ray with workers={workers}", Path(spare))
+            shares = [
+                Assignment(job.roster, job.method, job.seed, site, game.players[site.start : site.stop])
+                for site in sites
+            ]
+            with Actors(ray, shares, options, self.timeout) as actors:
+                players = RemotePlayers(server, sites, actors)
+                result = job.drive(Engine(server, players), "ray", checkpoints)
+        return replace(result, transport={"workers": workers, **players.counts()})
+
+    def _room(self, total: Mapping[str, float]) -> int:
+        needs = {"CPU": self.num_cpus, "GPU": self.num_gpus, **self.options.get("resources", {})}
+        return max(1, min((int(total.get(name, 0) / need) for name, need in needs.items() if need), default=1))

@@ -1,0 +1,154 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Request(_message.Message):
+    __slots__ = ("number", "downlink", "replica", "checksum", "propose", "check", "report", "identify", "open", "begin", "save", "restore", "welcome", "waiting", "finish")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    DOWNLINK_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    PROPOSE_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    IDENTIFY_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    downlink: bytes
+    replica: Replica
+    checksum: int
+    propose: Propose
+    check: Check
+    report: Report
+    identify: Identify
+    open: Open
+    begin: Replica
+    save: Save
+    restore: Restore
+    welcome: Welcome
+    waiting: Waiting
+    finish: Finish
+    def __init__(self, number: _Optional[int] = ..., downlink: _Optional[bytes] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., checksum: _Optional[int] = ..., propose: _Optional[_Union[Propose, _Mapping]] = ..., check: _Optional[_Union[Check, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., identify: _Optional[_Union[Identify, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., begin: _Optional[_Union[Replica, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("number", "payload", "oracle_calls", "undefined", "trouble", "hello")
+    class Trouble(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Reply.Trouble]
+        STATE_LOST: _ClassVar[Reply.Trouble]
+        DRIFTED: _ClassVar[Reply.Trouble]
+        NO_SNAPSHOT: _ClassVar[Reply.Trouble]
+    NONE: Reply.Trouble
+    STATE_LOST: Reply.Trouble
+    DRIFTED: Reply.Trouble
+    NO_SNAPSHOT: Reply.Trouble
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    ORACLE_CALLS_FIELD_NUMBER: _ClassVar[int]
+    UNDEFINED_FIELD_NUMBER: _ClassVar[int]
+    TROUBLE_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    payload: bytes
+    oracle_calls: int
+    undefined: bool
+    trouble: Reply.Trouble
+    hello: Hello
+    def __init__(self, number: _Optional[int] = ..., payload: _Optional[bytes] = ..., oracle_calls: _Optional[int] = ..., undefined: bool = ..., trouble: _Optional[_Union[Reply.Trouble, str]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+
+class Replica(_message.Message):
+    __slots__ = ("x", "table", "tolls")
+    X_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    TOLLS_FIELD_NUMBER: _ClassVar[int]
+    x: bytes
+    table: bytes
+    tolls: bytes
+    def __init__(self, x: _Optional[bytes] = ..., table: _Optional[bytes] = ..., tolls: _Optional[bytes] = ...) -> None: ...
+
+class Propose(_message.Message):
+    __slots__ = ("round", "control")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    control: bytes
+    def __init__(self, round: _Optional[int] = ..., control: _Optional[bytes] = ...) -> None: ...
+
+class Check(_message.Message):
+    __slots__ = ("control",)
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    control: bytes
+    def __init__(self, control: _Optional[bytes] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Identify(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("start",)
+    START_FIELD_NUMBER: _ClassVar[int]
+    start: bytes
+    def __init__(self, start: _Optional[bytes] = ...) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("mark", "keep")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    keep: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, mark: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Restore(_message.Message):
+    __slots__ = ("mark", "state")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    state: bytes
+    def __init__(self, mark: _Optional[int] = ..., state: _Optional[bytes] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "game")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    GAME_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    game: str
+    def __init__(self, protocol: _Optional[int] = ..., game: _Optional[str] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("method", "public_seed")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    PUBLIC_SEED_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    public_seed: int
+    def __init__(self, method: _Optional[str] = ..., public_seed: _Optional[int] = ...) -> None: ...
+
+class Waiting(_message.Message):
+    __slots__ = ("players",)
+    PLAYERS_FIELD_NUMBER: _ClassVar[int]
+    players: str
+    def __init__(self, players: _Optional[str] = ...) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ("status", "rounds", "x")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    status: str
+    rounds: int
+    x: bytes
+    def __init__(self, status: _Optional[str] = ..., rounds: _Optional[int] = ..., x: _Optional[bytes] = ...) -> None: ...
