@@ -14,7 +14,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mpfl.analysis.report.wording import Excerpt, excerpt, shown, strategies_sheet, succeeded, traffic, verdict
+from mpfl.analysis.report.wording import (
+    Excerpt,
+    excerpt,
+    explanation,
+    shown,
+    strategies_sheet,
+    succeeded,
+    traffic,
+    verdict,
+)
 from mpfl.analysis.results import FILES, describe, save_result, to_json, write_json
 from mpfl.errors import InputError
 from mpfl.games.source import LoadedGame
@@ -107,7 +116,7 @@ def print_result(result: Result, summary: Summary, title: str, folder: Path | No
         grid.add_row(shown(caption), shown(value))
     console.print("", grid, "", sep="")
     console.print(verdict(result), style="bold green" if succeeded(result) else "bold red")
-    console.print(shown(result.message), soft_wrap=True)
+    console.print(explanation(result), soft_wrap=True)
     if folder:
         console.print(printable(f"Saved in {folder}. Open {folder / 'report.html'} in a browser."), soft_wrap=True)
 

@@ -1,6 +1,7 @@
 """The report: one HTML file that needs no other file, no script and no network."""
 
 import base64
+import json
 import os
 from collections.abc import Sequence
 from importlib import resources
@@ -12,6 +13,7 @@ from mpfl.analysis.report.charts import draw_chart, draw_convergence
 from mpfl.analysis.report.wording import (
     data_size,
     excerpt,
+    explanation,
     gains_sheet,
     shown,
     strategies_sheet,
@@ -19,6 +21,7 @@ from mpfl.analysis.report.wording import (
     traffic,
     verdict,
 )
+from mpfl.analysis.results import to_json
 from mpfl.files import atomic_write
 from mpfl.games.summary import Summary
 from mpfl.rounds.result import Result
@@ -50,6 +53,8 @@ def write_report(
         notes=notes,
         result=result,
         verdict=verdict(result),
+        explanation=explanation(result),
+        settings=json.dumps(to_json(result.settings), ensure_ascii=False, indent=2),
         succeeded=succeeded(result),
         headlines=summary.headlines,
         charts=[(chart.title, draw_chart(chart)) for chart in summary.charts],

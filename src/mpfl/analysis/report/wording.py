@@ -61,7 +61,7 @@ def shown(value: Any) -> str:
         number = float(value)
         return "n/a" if math.isnan(number) else f"{number:,.0f}" if 1e4 <= abs(number) < 1e15 else f"{number:z,.5g}"
     if isinstance(value, Mapping):
-        return some([f"{printable(str(key))}: {shown(item)}" for key, item in value.items()])
+        return "(" + some([f"{printable(str(key))}: {shown(item)}" for key, item in value.items()]) + ")"
     if isinstance(value, list | tuple):
         return some([*map(shown, value[:6]), *value[6:]], 6)
     return "none" if value is None else printable(str(value))
@@ -83,6 +83,12 @@ def verdict(result: Result) -> str:
     if result.converged:
         return "Equilibrium found"
     return "Budget run, with no tolerance to meet" if succeeded(result) else "Not an equilibrium"
+
+
+def explanation(result: Result) -> str:
+    """The run's message as a sentence."""
+    message = printable(result.message)
+    return message[:1].upper() + message[1:].removesuffix(".") + "."
 
 
 def traffic(result: Result) -> dict[str, str]:
