@@ -169,11 +169,18 @@ def _curvature(gradient: Callable[[Array], Array], own: Array, dense: bool) -> A
     if dense:
         return jnp.abs(jnp.linalg.eigvalsh(jax.lax.map(hessian, jnp.eye(len(own))))).max()
 
-    def step(_: Array, vector: Array) -> Array:
-        return hessian(vector / jnp.maximum(jnp.linalg.norm(vector), np.finfo(float).tiny))
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, _, norm, vector = state
+        image = hessian(vector)
+        grown = jnp.linalg.norm(image)
+        return count + 1, norm, grown, image / jnp.where(grown > 0, grown, 1.0)
+
+    def growing(state: tuple[Array, ...]) -> Array:
+        count, before, norm, _ = state
+        return (count < _POWER_STEPS) & (norm > (1 + 1e-6) * before)
 
     start = np.random.default_rng(0).standard_normal(len(own))
-    return jnp.linalg.norm(jax.lax.fori_loop(0, _POWER_STEPS, step, start))
+    return jax.lax.while_loop(growing, step, (0, -1.0, 0.0, start / np.linalg.norm(start)))[2]
 
 
 def _map_in_blocks(function: Callable[[PyTree], Array], rows: PyTree, count: int, values_per_row: int) -> Array:

@@ -11,6 +11,7 @@ from mpfl.rounds.result import Result, Status
 from mpfl.runners.solve import solve
 
 _TOL = 1e-10
+_SEED = 2**63  # beyond a sweep's seeds, so that no run shares the reference's draws
 NEGLIGIBLE_MONOTONICITY = 1e-10
 """A μ below this, relative to the size of the Jacobian, cannot be told from rounding."""
 
@@ -35,10 +36,10 @@ def locate(game: Game, operator: Operator) -> np.ndarray:
         finite = np.isfinite(jacobian).all() and np.isfinite(offset).all()
         if finite and np.linalg.eigvalsh(jacobian + jacobian.T)[0] > NEGLIGIBLE_MONOTONICITY * np.abs(jacobian).max():
             return np.linalg.solve(jacobian, -offset)
-    result = unless_interrupted(solve(game, tol=_TOL, throw=False, progress=False))
+    result = unless_interrupted(solve(game, tol=_TOL, seed=_SEED, throw=False, progress=False))
     if result.status is Status.SAMPLING_NOISE or (result.check is not None and result.check.passed):
         return game.roster.ravel(result.x)
-    raise InputError(f"found no equilibrium to measure errors from, so give one as `reference`: {result.message}")
+    raise InputError(f"found no equilibrium to measure errors from, so give one as the reference: {result.message}")
 
 
 def unless_interrupted(result: Result) -> Result:

@@ -141,5 +141,5 @@ def test_bad_settings_are_refused_before_any_run(settings, message):
 
 
 def test_a_game_without_an_equilibrium_needs_a_reference():
-    with pytest.raises(mpfl.InputError, match="give one as `reference`"):
+    with pytest.raises(mpfl.InputError, match="give one as the reference"):
         mpfl.sweep(scalar_game(lambda x, _: -x * x), mpfl.pearl_sgd(0.1, 1), max_rounds=5)

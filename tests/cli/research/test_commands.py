@@ -76,6 +76,12 @@ def test_compare_finds_the_best_step_saves_and_resumes():
     assert "9 of 9 runs were already finished" in mpfl(f"{COMPARE} --out out").stdout
 
 
+def test_compare_measures_from_a_saved_result():
+    mpfl("solve rotation.py --method pearl-sgd --step-size 0.1 --local-steps 1 --max-rounds 20 --tol none --out saved")
+    (best,) = json.loads(mpfl(f"{COMPARE} --reference saved --json").stdout)["best"]
+    assert (best["step_size"], best["error"]) == (0.1, 0)
+
+
 def test_compare_says_when_the_grid_is_too_narrow():
     command = "compare rotation.py --method pearl-sgd --local-steps 1 --seeds 1 --step-size"
     assert "the largest one tried" in mpfl(f"{command} 0.01,0.1").stdout

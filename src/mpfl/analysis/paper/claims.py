@@ -92,7 +92,7 @@ def of_appendix_c(qsgd: Curve, diana: Curve, sharing: Curve) -> list[Claim]:
 
 def of_default_solver(game: str, default: Curve, rivals: Sequence[Curve]) -> list[Claim]:
     return [
-        cheaper(f"Ours: on the {game} game it needs fewer {_UNITS[cost]}", default, rivals, EXACT, cost)
+        cheaper(f"Our default solver needs fewer {_UNITS[cost]} on the {game} game", default, rivals, EXACT, cost)
         for cost in ("round", "bits")
     ]
 

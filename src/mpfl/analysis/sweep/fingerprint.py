@@ -7,6 +7,7 @@ named after the program that one of its rounds is lowered to, and after every ar
 import hashlib
 import json
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -45,10 +46,9 @@ def fingerprints(terms: Terms, settings: list[Setting]) -> list[str | None]:
 
 def _program(game: Game, method: Method) -> str | None:
     if not method.traceable:
-        if not _built_in(method):
-            return None
-        # The version stands for such a method's code, and any traceable method shows all of the game.
-        game, method = Game(game.players, game.observe), pearl_sgd(1.0, 1, 1)
+        # Our source stands for such a method's code, and any traceable method shows all of the game.
+        shown = _program(Game(game.players, game.observe), pearl_sgd(1.0, 1, 1)) if _built_in(method) else None
+        return shown and _digest([shown, *_solver_source()], [])
     if isinstance(getattr(method.local, "step_size", None), np.ndarray):
         method = eqx.tree_at(lambda each: each.local.step_size, method, np.array(1.0))
     with jax.enable_x64(True):
@@ -74,6 +74,11 @@ def _built_in(part: Any) -> bool:
     if isinstance(part, dict | list | tuple):
         return all(map(_built_in, part.values() if isinstance(part, dict) else part))
     return not callable(part)
+
+
+def _solver_source() -> list[str]:
+    layers = (Path(__file__).parents[2] / layer for layer in ("model", "methods", "rounds"))
+    return [file.read_text("utf-8") for layer in layers for file in sorted(layer.rglob("*.py"))]
 
 
 def _shared_constraints(game: Game) -> list[np.ndarray]:

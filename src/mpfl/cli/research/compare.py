@@ -35,6 +35,9 @@ def compare(
     as_json: options.AsJson = False,
     settings: options.Settings = None,
     seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each setting, with seeds from 0.")] = 3,
+    reference: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Measure errors from this result, saved by `solve --out`.")
+    ] = None,
     bound: Annotated[bool, typer.Option("--bound", help="Draw Theorem 4.3's bound where it applies.")] = False,
     methods: Annotated[list[str] | None, _several("--method", "NAME", "The methods.", "auto and the paper's")] = None,
     step_sizes: Annotated[list[str] | None, _several("--step-size", "G", "Numbers, or `theory`.", _STEP_SIZES)] = None,
@@ -62,7 +65,7 @@ def compare(
     if bound and not out:
         raise InputError("--bound needs --out, where the plots go.")
 
-    from mpfl.analysis.results import to_json
+    from mpfl.analysis.results import load_result, to_json
     from mpfl.analysis.sweep import sweep
     from mpfl.cli import output
     from mpfl.games.catalog import load
@@ -76,7 +79,8 @@ def compare(
             output.prepare_folder(out)
             output._spare_inputs(out, _FILES, loaded.inputs)
         placement: dict[str, Any] = {"runner": runner.value, "ray_address": ray_address, "workers": workers}
-        runs = sweep(loaded.game, chosen, seeds=seeds, checkpoint=kept, **grid, **budget, **placement)
+        known = reference and load_result(reference, like=loaded.game)
+        runs = sweep(loaded.game, chosen, seeds=seeds, reference=known, checkpoint=kept, **grid, **budget, **placement)
         notes = _notes(runs)
         if out:
             runs.save(out)
@@ -159,6 +163,8 @@ def _draw(runs: "Sweep", out: Path, bounded: "Game | None") -> list[str]:
 
 
 def _print_best(runs: "Sweep") -> None:
+    from mpfl.analysis.sweep.trial import FLOOR
+
     formats = {
         "method": ("Method", ""),
         "local_steps": ("τ", "d"),
@@ -175,4 +181,7 @@ def _print_best(runs: "Sweep") -> None:
         [format(value, spec) if known else "" for value, known, spec in zip(*row, specs, strict=True)]
         for row in zip(best.to_numpy(), best.notna().to_numpy(), strict=True)
     ]
+    for row, error in zip(rows, best["error"], strict=True):
+        if error <= FLOOR:
+            row[3:5] = f"< {FLOOR:.0e}", ""
     common.print_table(headings, rows)
