@@ -153,5 +153,7 @@ def _draw(rng, traits, sizes):
     values = matrix @ answer
     at_least = np.where((relation == "at least") | (relation == "equal"), values, -np.inf)
     at_most = np.where(relation == "at least", np.inf, values + (relation == "slack") * rng.uniform(0.1, 2, rows))
-    game = mpfl.Game(map(player, range(len(sizes))), shared=LinearConstraint(matrix, at_least, at_most) if rows else None)
+    game = mpfl.Game(
+        map(player, range(len(sizes))), shared=LinearConstraint(matrix, at_least, at_most) if rows else None
+    )
     return Generated(game, np.split(answer, np.cumsum(sizes)[:-1]), multipliers, units, traits)

@@ -49,7 +49,9 @@ def _isoelastic_loss(own, others, sample, c, K, beta, dbar, gamma):
 def published_games():
     """For each game from the literature, by name: the game, its equilibrium and its multipliers."""
     entries = json.loads((SHARED_DATA / "published_games.json").read_text())["games"]
-    return {entry["name"]: (_published(entry), np.array(entry["x"]), np.array(entry["multipliers"])) for entry in entries}
+    return {
+        entry["name"]: (_published(entry), np.array(entry["x"]), np.array(entry["multipliers"])) for entry in entries
+    }
 
 
 def _published(entry):
@@ -64,11 +66,15 @@ def _published(entry):
             rows = given["M"][own].astype(float)
             loss, params = _affine_loss, {"own_block": rows[:, own], "cross": rows[:, ~own], "linear": given["q"][own]}
         else:
-            loss, params = _isoelastic_loss, {name: float(value[index] if value.ndim else value) for name, value in given.items()}
+            loss, params = (
+                _isoelastic_loss,
+                {name: float(value[index] if value.ndim else value) for name, value in given.items()},
+            )
         start = np.array(entry["x0"], dtype=float)[own]
         return mpfl.Player(loss, start, params=params, constraint=mpfl.Box(lower[own], upper[own]))
 
     shared = entry["shared"]
     return mpfl.Game(
-        map(player, range(len(entry["sizes"]))), shared=LinearConstraint(shared["A"], ub=shared["b"]) if shared["b"] else None
+        map(player, range(len(entry["sizes"]))),
+        shared=LinearConstraint(shared["A"], ub=shared["b"]) if shared["b"] else None,
     )

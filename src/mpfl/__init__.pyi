@@ -1,7 +1,10 @@
 from . import games as games
+from .analysis import plots as plots
+from .analysis import theory as theory
 from .analysis.equilibrium import check_equilibrium as check_equilibrium
 from .analysis.results import load_result as load_result
 from .analysis.results import save_result as save_result
+from .analysis.sweep import sweep as sweep
 from .errors import InputError as InputError
 from .errors import MpflError as MpflError
 from .methods.anderson import Anderson as Anderson

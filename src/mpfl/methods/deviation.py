@@ -56,7 +56,8 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
     to_beat = lowest + _SLIGHT * energy(nearest - x) - 1e-12 * (np.abs(current) + energy(x))
 
     streams = randomness.derive(seed, randomness.Purpose.CHECK, responder.index, 1)
-    direction = (2 * randomness.uniform(streams, x.shape[1:]) - 1) * _reach(x, others)
+    draws = randomness.uniform(streams, x.shape[1:])
+    direction = np.where(draws < 0.5, draws - 1, draws) * _reach(x, others)
     for restart in _RESTARTS:
         y, value = respond(x + restart * direction, _SLIGHT)
         # In a convex problem no restart passes this test, however flat the valley and however inexact the search.

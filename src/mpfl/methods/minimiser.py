@@ -14,6 +14,8 @@ _EPSILON = np.finfo(np.float64).eps
 _TOLERANCE = 1e-8
 _MOST_EVALUATIONS = 1000
 _PATIENCE = 100
+_RUNAWAY = 1e40
+"""A search on a loss that is unbounded below ends here, while its squares are still finite."""
 _REMEMBERED_VALUES = 10
 
 
@@ -89,6 +91,7 @@ def _minimise(member: Group, problem: Problem) -> Solution:
         first_slope = jnp.where(jnp.isinf(search.first_slope), slope, search.first_slope)
         at_rest = ~first & (jnp.abs(move) <= 2 * _EPSILON * jnp.abs(y)).all()
         done = at_rest | (counts & (slope <= _TOLERANCE * first_slope)) | (first & ~finite)
+        done |= accepted & (jnp.abs(y).max() > _RUNAWAY)
         patience = jnp.where(done, 0, jnp.where(slope < search.least_slope, _PATIENCE, search.patience - 1))
         heights = jnp.append(search.heights[1:] - change, 0.0)
         return _Search(

@@ -107,7 +107,11 @@ class FixedTotal(Constraint):
             return jnp.where(again, proposed, shift), low, high, count + 1, again
 
         shift, *_ = jax.lax.while_loop(lambda carry: carry[-1], refine, (first, -jnp.inf, jnp.inf, 0, True))
-        return clipped(shift)
+        # A distant point loses digits to the shift, so what is left of the excess is taken off separately.
+        y = clipped(shift)
+        share = jnp.where((y > self.lower) & (y < self.upper), give, 0.0)
+        correction = jnp.where(share > 0, (y.sum() - self.total) * share / share.sum(), 0.0)
+        return jnp.clip(y - correction, self.lower, self.upper)
 
 
 @dataclass(frozen=True)

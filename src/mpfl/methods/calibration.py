@@ -1,0 +1,118 @@
+"""Units for all variables, found by balancing the game's Jacobian without anyone seeing it.
+
+Players normalise their own rows and report the columns' norms; the server rescales the columns. This is Sinkhorn's
+iteration, whose limit depends neither on the units of any strategy nor on those of any loss.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.linalg import norm
+
+from mpfl.model.partition import Partition, classify
+from mpfl.model.roster import Roster
+
+_BALANCED_SPREAD = 4.0
+_MOST_PROBES = 6
+_MOST_CALIBRATIONS = 12
+
+
+@dataclass
+class Calibration:
+    """Vectors hold the joint strategy's coordinates, then one price for each shared constraint."""
+
+    units: np.ndarray
+    stiffness: np.ndarray
+    point: np.ndarray
+    """Where they were measured."""
+    probes: int = 0
+    count: int = 0
+
+    def take(self, roster: Roster, notes: np.ndarray) -> bool:
+        """Use a round's reports. Returns whether the units are good enough, or else need another round."""
+        scale = self.units[: roster.dimension]
+        stiffness, columns = _read_notes(roster, scale, notes)
+        felt = columns > 0
+        factors = np.where(felt, np.maximum(columns, 1e-6), np.median(columns[felt]) if felt.any() else 1.0)
+        self.probes += 1
+        if factors.max() > _BALANCED_SPREAD * factors.min() and self.probes < _MOST_PROBES:
+            self._rescale(1 / factors)
+            return False
+
+        self.probes, self.count = 0, self.count + 1
+        self.stiffness[: roster.dimension] = stiffness
+        if roster.shared is not None:
+            # A price is one more player, whose stiffness is how far the others give way to it.
+            squares = roster.shared.matrix.power(2)
+            give, reach = squares @ (1 / stiffness), np.sqrt(squares @ scale**2)
+            self.stiffness[roster.dimension :] = np.where(give > 0, give, 1.0)
+            self.units[roster.dimension :] = np.where(give > 0, reach / give, 1.0)
+        return True
+
+    def renew(self, roster: Roster, point: np.ndarray, rebalance: bool) -> bool:
+        """Decide whether to calibrate again at `point`, and if so prepare for it.
+
+        The Jacobian of a two-sided bilinear game says nothing about one side's units against the other's. With
+        `rebalance`, how far each player has travelled decides that.
+        """
+        if self.count >= _MOST_CALIBRATIONS:
+            return False
+        scale = self.units[: roster.dimension]
+        x, moved = point[: roster.dimension] / scale, (point - self.point)[: roster.dimension] / scale
+        travel = np.sqrt(np.add.reduceat(moved**2, roster.starts) / roster.sizes)
+        moving = travel > 1e-4 * travel.max()
+        if rebalance and moving.any():
+            factors = np.where(moving, travel / np.exp(np.log(travel[moving]).mean()), 1.0)
+            if np.log(factors).std() > 1:
+                self._rescale(np.repeat(factors, roster.sizes))
+                return True
+        return bool(norm(moved) > norm(x) / 2)
+
+    def coupling(self, roster: Roster, notes: np.ndarray, move: np.ndarray, strict: bool) -> float:
+        """The Lipschitz ratio of the coupling over the last `move`, from the players' reports of its effect on them.
+
+        The convergence proof needs the `strict` figure, in which players count as their losses do. Otherwise they count
+        alike, so that one with a loss in large units does not slow the rest.
+        """
+        size = roster.dimension
+        weights = np.add.reduceat(1 / (self.stiffness * self.units**2)[:size], roster.starts) / roster.sizes
+        typical = np.median(weights)
+        weights = np.full_like(weights, typical) if strict else weights
+        energy = self.stiffness * move**2
+        effect = weights @ notes**2
+        cause = weights @ np.add.reduceat(energy[:size], roster.starts) + typical * energy[size:].sum()
+        if roster.shared is not None:
+            effect += typical * ((roster.shared.matrix @ move[:size]) ** 2 / self.stiffness[size:]).sum()
+        return float(np.sqrt(effect / cause)) if cause > 0 else 0.0
+
+    def _rescale(self, factors: np.ndarray) -> None:
+        scale = np.clip(self.units[: len(factors)] * factors, 1e-12, 1e12)
+        self.units[: len(factors)] = scale / np.exp(np.log(scale).mean())
+
+
+def _read_notes(roster: Roster, scale: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each coordinate's stiffness, and the norm of its column of the row-normalised Jacobian."""
+    view, sizes = roster.view.absolute(), roster.sizes
+    classes = classify(roster.shapes).values()
+    shapes = [roster.shapes[places[0]] for places in classes]
+    seen = np.zeros_like(sizes)
+    for shape, places in zip(shapes, classes, strict=True):
+        seen[places] = view.others_shape(shape).size
+    strategies, table = Partition(sizes, classes), view.table(scale)
+
+    stiffness, own_columns, attributed = [], [], np.zeros_like(scale)
+    cohorts = zip(
+        shapes,
+        strategies.places,
+        strategies.split(scale),
+        Partition(2 * sizes + seen, classes).split(notes),
+        strict=True,
+    )
+    for shape, players, own_scale, rows in cohorts:
+        size = shape.size
+        stiffness.append(rows[:, :size])
+        own_columns.append(rows[:, size : 2 * size] ** 2)
+        # An aggregate's column is shared among the variables in it, in proportion to their scales.
+        others_scale = view.others(table[players] if view.personal else table, own_scale, shape, players)
+        attributed += view.attribute(np.where(others_scale > 0, rows[:, 2 * size :] ** 2 / others_scale, 0.0), players)
+    return strategies.join(stiffness), np.sqrt(strategies.join(own_columns) + scale * np.maximum(attributed, 0.0))

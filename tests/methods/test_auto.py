@@ -1,0 +1,242 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.optimize import LinearConstraint, fsolve, linprog
+from scipy.special import expit, softmax
+
+import mpfl
+from benchmarks.generated import generate
+from benchmarks.known import published_games, quadratic_system, solve_system, spectrum_system
+from mpfl.methods import pilot
+from mpfl.methods.local_work import Mode
+
+
+def relative_error(x, answer):
+    return np.linalg.norm(np.concatenate(x) - np.hstack(answer)) / np.linalg.norm(np.hstack(answer))
+
+
+def scalar_game(*losses, x0=0.0, constraint=None, **settings):
+    """A game of one number each, with losses written as f(own, other)."""
+
+    def player(loss):
+        return mpfl.Player(lambda own, others, _: loss(own[0], others.sum()), np.full(1, x0), constraint=constraint)
+
+    return mpfl.Game(map(player, losses), **settings)
+
+
+def failure(game, **settings):
+    with pytest.raises(mpfl.NotConverged) as caught:
+        mpfl.solve(game, **settings)
+    assert np.isfinite(np.concatenate(caught.value.result.x)).all()
+    return caught.value.result
+
+
+@pytest.mark.parametrize(
+    ("make", "system", "most_rounds"),
+    [
+        (lambda: mpfl.games.quadratic(), quadratic_system, 70),
+        (lambda: mpfl.games.spectrum(), spectrum_system, 70),
+        (lambda: mpfl.games.quadratic(players=12, dimension=20, samples=10, coupling=2.0), quadratic_system, 400),
+    ],
+)
+def test_the_papers_games(make, system, most_rounds):
+    game = make()
+    result = mpfl.solve(game)
+    assert relative_error(result.x, solve_system(game, system)) < 1e-7
+    assert result.rounds <= most_rounds
+    assert result.history["bits"][-1] == result.bits_up + result.bits_down
+    assert (np.diff(result.history["bits"]) > 0).all()
+
+
+@pytest.mark.usefixtures("shared_data")
+def test_published_games_with_their_multipliers():
+    for game, answer, multipliers in published_games().values():
+        result = mpfl.solve(game)
+        np.testing.assert_allclose(np.concatenate(result.x), answer, rtol=1e-6)
+        np.testing.assert_allclose(result.multipliers, multipliers, rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(2000, 2016))
+def test_generated_games(seed):
+    generated = generate(seed)
+    result = mpfl.solve(generated.game)
+    assert generated.error(result) < 1e-6
+    np.testing.assert_allclose(result.multipliers, generated.multipliers, atol=1e-5)
+
+
+def weighted(own, others, sample, weight):
+    return weight * own @ (0.5 * sample["A"] @ own + sample["B"] @ others + sample["a"])
+
+
+@pytest.mark.parametrize("method", [None, mpfl.accelerated(mpfl.pearl_sgd(0.1, 5))], ids=["auto", "accelerated"])
+@pytest.mark.parametrize("start", ["far", "at the answer", "near the answer"])
+def test_the_start_does_not_change_the_verdict(start, method):
+    game = mpfl.games.quadratic(players=3, dimension=4)
+    answer = np.array(solve_system(game, quadratic_system))
+    x0 = {"far": answer + 1e9, "at the answer": answer, "near the answer": answer * (1 + 1e-5)}[start]
+    assert relative_error(mpfl.solve(game, method, start=list(x0)).x, answer) < 1e-7
+
+
+@pytest.mark.parametrize("weights", [(1e6, 1, 1), (1, 1e-6, 1), (1e-6, 1e6, 1), (1e-6, 1e-6, 1e-6)])
+def test_the_units_of_a_loss_do_not_matter(weights):
+    game = mpfl.games.quadratic(players=3, dimension=4)
+    pairs = zip(game.players, weights, strict=True)
+    scaled = mpfl.Game([dataclasses.replace(p, loss=weighted, params={"weight": float(w)}) for p, w in pairs])
+    result = mpfl.solve(scaled)
+    assert relative_error(result.x, solve_system(game, quadratic_system)) < 1e-7
+    assert abs(result.rounds - mpfl.solve(game).rounds) <= 3
+
+
+def test_running_on_stays_at_the_answer():
+    game = mpfl.games.quadratic()
+    result = mpfl.solve(game, tol=None, max_rounds=600, reference=solve_system(game, quadratic_system))
+    assert result.rounds == 600
+    assert result.history["error"][80:].max() < 1e-16
+
+
+@pytest.mark.parametrize("x0", [0.0, 1.0])
+def test_an_equilibrium_at_zero(x0):
+    result = mpfl.solve(scalar_game(lambda x, y: x * y, lambda y, x: -x * y, x0=x0))
+    np.testing.assert_allclose(result.x, 0, atol=1e-11)
+
+
+def test_a_matrix_game_matches_linear_programming():
+    payoff = np.random.default_rng(3).standard_normal((6, 8))
+    players = [
+        mpfl.Player(lambda own, other, _, a: own @ a @ other, np.zeros(len(a)), None, {"a": a}, mpfl.Simplex())
+        for a in (payoff, -payoff.T)
+    ]
+    minimax = linprog(
+        np.eye(7)[6], np.c_[payoff.T, -np.ones(8)], np.zeros(8), [[1] * 6 + [0]], [1], [(0, 1)] * 6 + [(None, None)]
+    )
+    np.testing.assert_allclose(mpfl.solve(mpfl.Game(players)).x[0], minimax.x[:6], atol=1e-6)
+
+
+def test_linear_costs_under_a_shared_equality_give_the_merit_order():
+    losses = [lambda x, _, cost=cost: cost * x for cost in (30.0, 10.0, 20.0)]
+    result = mpfl.solve(scalar_game(*losses, constraint=mpfl.Box(0, 100), shared=LinearConstraint([1, 1, 1], 150, 150)))
+    np.testing.assert_allclose(np.concatenate(result.x), [0, 100, 50], atol=1e-5)
+    assert result.multipliers == pytest.approx([-20])
+
+
+@pytest.mark.parametrize("markup", [0.0, 0.5, 3.0])
+def test_logit_price_competition(markup):
+    rng = np.random.default_rng(1)
+    quality, cost, sensitivity = rng.normal(2, 1, 5), rng.uniform(1, 2, 5), rng.uniform(1, 3, 40)
+
+    def loss(own, others, alpha, own_quality, other_qualities, cost):
+        utilities = jnp.concatenate([own_quality - alpha * own, other_qualities - alpha * others, jnp.zeros(1)])
+        return -(own[0] - cost) * jax.nn.softmax(utilities)[0]
+
+    def conditions(prices):
+        shares = softmax(np.c_[quality - sensitivity[:, None] * prices, np.zeros(40)], axis=1)[:, :5]
+        return prices - cost - shares.mean(0) / (sensitivity[:, None] * shares * (1 - shares)).mean(0)
+
+    params = [{"own_quality": quality[i], "other_qualities": np.delete(quality, i), "cost": cost[i]} for i in range(5)]
+    game = mpfl.Game([mpfl.Player(loss, cost[i : i + 1] + markup, sensitivity, params[i]) for i in range(5)])
+    assert relative_error(mpfl.solve(game).x, fsolve(conditions, cost + 1, xtol=1e-13)) < 1e-7
+
+
+def test_a_million_samples_take_one_pass_a_round():
+    rng, samples = np.random.default_rng(0), 1_000_000
+    features = rng.standard_normal((2, samples, 3))
+    labels = (rng.random((2, samples)) < expit(features @ [1.0, -2.0, 0.5] + [[0.0], [1.0]] * features[..., 0])) * 1.0
+
+    def loss(own, others, sample):
+        score = sample[0] @ own
+        return jnp.logaddexp(0, score) - sample[1] * score + 0.05 * ((own - others) ** 2).sum()
+
+    result = mpfl.solve(
+        mpfl.Game([mpfl.Player(loss, np.zeros(3), table) for table in zip(features, labels, strict=True)])
+    )
+    for own, other, rows, label in zip(result.x, result.x[::-1], features, labels, strict=True):
+        assert np.abs(rows.T @ (expit(rows @ own) - label) / samples + 0.1 * (own - other)).max() < 1e-8
+    assert result.oracle_calls < 1.5 * 2 * samples * result.rounds
+
+
+def test_a_sampler_is_not_solved_beyond_its_noise():
+    def loss(own, others, sample):
+        return (own[0] + 0.5 * others[0] - sample) ** 2
+
+    game = mpfl.Game([mpfl.Player(loss, np.zeros(1), lambda key: 3 + jax.random.normal(key))] * 2)
+    result = failure(game)
+    assert (result.status, "larger tol" in result.message) == ("sampling_noise", True)
+    np.testing.assert_allclose(result.x, 2, rtol=1e-2)
+    np.testing.assert_allclose(mpfl.solve(game, tol=2e-2).x, 2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_fallback_converges_without_acceleration(seed, monkeypatch):
+    def give_way(self, reading):
+        self._state.phase, self._state.mode = pilot.Phase.OFFER, Mode.OPTIMISTIC_START
+
+    monkeypatch.setattr(pilot.Pilot, "_accelerate", give_way)
+    rng = np.random.default_rng(seed)
+    rotation, answer = np.linalg.qr(rng.standard_normal((3, 3))).Q * [1, 2, 3], rng.uniform(0.2, 0.8, (2, 3))
+
+    def player(matrix, other):
+        return mpfl.Player(lambda own, seen, _: own @ matrix @ (seen - other), np.zeros(3), constraint=mpfl.Box(0, 1))
+
+    game = mpfl.Game([player(rotation, answer[1]), player(-rotation.T, answer[0])])
+    assert mpfl.solve(game, tol=None, max_rounds=2500, reference=list(answer)).history["error"][-1] < 1e-12
+
+
+def test_the_parts_combine_with_the_papers_methods():
+    game = mpfl.games.spectrum()
+    answer, plain = solve_system(game, spectrum_system), mpfl.pearl_sgd(1e-3, 20)
+    accelerated = mpfl.solve(game, mpfl.accelerated(plain))
+    relayed = mpfl.solve(
+        game, mpfl.Method(mpfl.ProximalResponse(), mpfl.Quantize(8)), tol=None, max_rounds=300, reference=answer
+    )
+    assert relative_error(accelerated.x, answer) < 1e-7
+    assert accelerated.rounds < mpfl.solve(game, plain).rounds / 20
+    assert relayed.history["error"][-1] < 1e-2
+
+
+class TestFailures:
+    def test_an_unbounded_loss(self):
+        result = failure(scalar_game(lambda x, y: (x - 1) ** 2, lambda y, x: -y))
+        assert (result.status, "'player-1' grows without bound" in result.message) == ("diverged", True)
+
+    def test_a_concave_loss(self):
+        assert failure(scalar_game(lambda x, y: -(x**2) + x * y, lambda y, x: y**2, x0=1.0)).status in (
+            "diverged",
+            "not_best_response",
+        )
+
+    @pytest.mark.parametrize("x0", [0.0, 1e6])
+    def test_an_endless_chase(self, x0):
+        result = failure(scalar_game(lambda x, y: (x - y) ** 2, lambda y, x: (y - x - 1) ** 2, x0=x0))
+        assert (result.status, "no equilibrium" in result.message) == ("diverged", True)
+
+    def test_hide_and_seek_has_no_pure_equilibrium(self):
+        game = scalar_game(lambda x, y: (x - y) ** 2, lambda y, x: -((y - x) ** 2), x0=0.3, constraint=mpfl.Box(0, 1))
+        assert failure(game).status in ("stalled", "not_best_response")
+
+    @pytest.mark.parametrize(
+        ("constraint", "shared"),
+        [
+            (mpfl.Box(1, 2), LinearConstraint([1, 1], ub=1)),
+            (mpfl.Box(1, 2), LinearConstraint([1, 1], 4.001, 4.001)),
+            (None, LinearConstraint([[1, 1], [1, 1]], [2, -np.inf], [np.inf, 1])),
+        ],
+    )
+    def test_infeasible_shared_constraints(self, constraint, shared):
+        result = failure(scalar_game(*[lambda x, y: (x - 1) ** 2] * 2, constraint=constraint, shared=shared))
+        assert (result.status, "shared constraints are infeasible" in result.message) == ("infeasible", True)
+
+    @pytest.mark.parametrize("method", [None, mpfl.pearl_sgd(0.1, 2)], ids=["auto", "pearl"])
+    @pytest.mark.parametrize(
+        "loss", [lambda y, x: jnp.cos(y), lambda y, x: -(y**4), lambda y, x: 1e-6 * (y**2 - 1) ** 2]
+    )
+    def test_a_start_at_a_maximum(self, loss, method):
+        result = failure(scalar_game(lambda x, y: (x - 1) ** 2, loss, constraint=mpfl.Box(-4, 4)), method=method)
+        assert (result.status, result.check.discontent) == ("not_best_response", ["player-1"])
+        assert "not a best response for player 'player-1'" in result.message
+
+    def test_a_loss_that_is_undefined_at_the_start(self):
+        result = failure(scalar_game(lambda x, y: x**2, lambda y, x: y - jnp.log(y), x0=-1.0))
+        assert "player 'player-1' or its gradient is not finite" in result.message
