@@ -3,10 +3,12 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,8 @@ class Job:
             raise InputError(f"the method must be one such as mpfl.auto() or mpfl.pearl_svrg(...), not {self.method!r}")
         if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**64:
             raise InputError(f"the seed must be a whole number from 0 to 2**64 - 1, not {self.seed!r}")
+        if not (isinstance(self.checkpoint_seconds, Real) and self.checkpoint_seconds >= 0):
+            raise InputError(f"checkpoint_seconds must be a number of at least 0, not {self.checkpoint_seconds!r}")
 
     def server(self) -> Server:
         return Server(self.roster, self.method, seed=self.seed, tol=self.limits.tol, reference=self.reference)
@@ -63,23 +67,21 @@ class Job:
             "runner": runner,
         }
 
-    def checkpoints(
-        self, runner: str, spare: Path | None = None, terms: Mapping[str, Any] | None = None
-    ) -> Checkpoints | None:
-        """The checkpoints that `checkpoint` asks for, or else ones in a `spare` folder that ends with the run.
+    def checkpoints(self, runner: str, terms: Mapping[str, Any] | None = None) -> Checkpoints | None:
+        """The checkpoints that `checkpoint` asks for.
 
         `runner` says how the players are spread over processes, and `terms` are as in `describe_game`.
         """
-        folder = self.checkpoint or spare
-        if folder is None:
-            return None
-        settings, points = self.settings(runner), {"start": self.start, "reference": self.reference}
-        identity = {
-            "game": describe_game(self.roster, terms),
-            **{name: settings[name] for name in ("method", "seed", "tol", "runner")},
-            **{name: None if point is None else digest(point) for name, point in points.items()},
-        }
-        return Checkpoints(folder, identity, self.checkpoint_seconds, lasting=self.checkpoint is not None)
+        return None if self.checkpoint is None else self._checkpoints(self.checkpoint, runner, terms)
+
+    @contextmanager
+    def recovery(
+        self, runner: str, terms: Mapping[str, Any] | None = None, scratch: Path | None = None
+    ) -> Iterator[Checkpoints]:
+        """The same for players who can crash on their own, and so need checkpoints: if only temporary ones."""
+        with ExitStack() as stack:
+            folder = self.checkpoint or Path(stack.enter_context(TemporaryDirectory(prefix="mpfl-", dir=scratch)))
+            yield self._checkpoints(folder, runner, terms)
 
     def drive(self, engine: Engine, runner: str, checkpoints: Checkpoints | None = None) -> Result:
         """Run to a verdict, from the newest checkpoint if there is one. Needs float64 enabled.
@@ -100,6 +102,15 @@ class Job:
                     if setbacks[checkpoints.number] >= _MOST_SETBACKS:
                         raise MpflError(f"{lost}, {_MOST_SETBACKS} times with no checkpoint in between") from lost
                     _log.warning("%s: going back to the last checkpoint", lost)
+
+    def _checkpoints(self, folder: Path, runner: str, terms: Mapping[str, Any] | None) -> Checkpoints:
+        settings, points = self.settings(runner), {"start": self.start, "reference": self.reference}
+        identity = {
+            "game": describe_game(self.roster, terms),
+            **{name: settings[name] for name in ("method", "seed", "tol", "runner")},
+            **{name: None if point is None else digest(point) for name, point in points.items()},
+        }
+        return Checkpoints(folder, identity, self.checkpoint_seconds, lasting=self.checkpoint is not None)
 
     def _begin(self, engine: Engine) -> Run:
         x = engine.players.opening(self.start)

@@ -1,5 +1,6 @@
 """The person at the terminal: a progress bar, and a Ctrl-C that keeps the result so far."""
 
+import logging
 import signal
 import sys
 import threading
@@ -8,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 from mpfl.rounds.run import Run
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -37,6 +40,7 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
     def defer(number: int, frame: FrameType | None) -> None:
         interrupted.set()
         signal.signal(signal.SIGINT, usual)
+        _log.info("stopping after this round. Press Ctrl-C again to stop at once")
 
     signal.signal(signal.SIGINT, defer)
     try:

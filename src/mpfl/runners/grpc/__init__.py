@@ -1,1 +1,5 @@
 """A federation of separate organisations, over gRPC with mutual TLS."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

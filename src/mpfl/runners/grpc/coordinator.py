@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -81,16 +80,15 @@ class Coordinator:
         listen: str = settings.DEFAULT_ADDRESS,
         terms: Mapping[str, Any] | None = None,
         timeout: float = settings.DEFAULT_TIMEOUT,
+        scratch: Path | None = None,
     ) -> None:
         roster = job.roster
         require_federable(job)
         settings.require_timeout(timeout)
-        self._job, self._timeout = job, timeout
+        self._job = job
         self._result: Result | None = None
         with ExitStack() as stack, jax.enable_x64(True):
-            spare = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpfl-")))
-            self._checkpoints = job.checkpoints("grpc", spare, terms)
-            assert self._checkpoints is not None
+            self._checkpoints = stack.enter_context(job.recovery("grpc", terms, scratch))
             self._checkpoints.require_same_run()
             self._server = job.server()
             largest = max(Schema(self._server.links).longest_uplink(), int(roster.sizes.max()) * VALUE.itemsize)
@@ -105,6 +103,7 @@ class Coordinator:
         sites = [range(player, player + 1) for player in range(len(self._job.roster))]
         players = RemotePlayers(self._server, sites, self.hub)
         try:
+            players.fingerprints()  # waits for everyone now, while one Ctrl-C still ends the wait
             with jax.enable_x64(True):
                 result = self._job.drive(Engine(self._server, players), "grpc", self._checkpoints)
         except PlayerMissing as missing:
@@ -138,8 +137,9 @@ class Coordinator:
         }
         requests = {site: wire.Request(finish=farewell).SerializeToString() for site, farewell in farewells.items()}
         self.hub.expect_departures()
+        self.hub.timeout = min(self.hub.timeout, _FAREWELL_SECONDS)
         try:
-            self.hub.exchange(requests, min(self._timeout, _FAREWELL_SECONDS))
+            self.hub.exchange(requests)
         except MpflError as missing:
             _log.warning("the run is over, but not everyone could be told: %s", missing)
 

@@ -54,6 +54,8 @@ class _Line:
     site: int
     certificate: x509.Certificate
     outbox: SimpleQueue[bytes | _Notice | _Ending] = field(default_factory=SimpleQueue)
+    dismissed: bool = False
+    """Whether it is the coordinator who ends it."""
 
 
 class Hub:
@@ -78,7 +80,7 @@ class Hub:
         largest: int,
         timeout: float,
     ) -> None:
-        self._game, self._authority, self._timeout = game, authority, timeout
+        self._game, self._authority, self.timeout = game, authority, timeout
         self._names: list[str] = game["players"]
         self._sites = {name: site for site, name in enumerate(self._names)}
         self._welcome = wire.Request(welcome=welcome).SerializeToString()
@@ -92,7 +94,12 @@ class Hub:
 
         # Twice the size, so that a slightly different game is refused for its difference and not for its length.
         self._limit = min(2 * max(largest, len(json.dumps(game))) + (1 << 16), settings.LARGEST_MESSAGE)
-        options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", self._limit), *settings.KEEPALIVE]
+        options = [
+            ("grpc.so_reuseport", 0),
+            ("grpc.max_concurrent_streams", 1),
+            ("grpc.max_receive_message_length", self._limit),
+            *settings.KEEPALIVE,
+        ]
         self._threads = ThreadPoolExecutor(len(self._names) + _SPARE_THREADS, "mpfl-stream")
         play = grpc.stream_stream_rpc_method_handler(self._play)
         handler = grpc.method_handlers_generic_handler(settings.SERVICE, {settings.METHOD: play})
@@ -110,15 +117,15 @@ class Hub:
         self.address = f"{host}:{port}"
         self._server.start()
 
-    def exchange(self, requests: dict[int, bytes], timeout: float | None = None) -> dict[int, bytes]:
+    def exchange(self, requests: dict[int, bytes]) -> dict[int, bytes]:
         replies: dict[int, bytes] = {}
         for site, request in requests.items():
             if site in self._lines:
                 self._lines[site].outbox.put(request)
         began = time.monotonic()
-        deadline, notice_due = began + (timeout or self._timeout), began + _NOTICE_SECONDS
+        notice_due = began + _NOTICE_SECONDS
         while len(replies) < len(requests):
-            now = time.monotonic()
+            now, deadline = time.monotonic(), began + self.timeout
             if now >= self._review_due:
                 self._review()
             if now >= min(deadline, notice_due) and self._events.empty():
@@ -167,6 +174,7 @@ class Hub:
     def _end(self, site: int, ending: _Ending) -> None:
         self._last_heard[site] = ending.reason
         if line := self._lines.pop(site, None):
+            line.dismissed = True
             line.outbox.put(ending)
 
     def _review(self) -> None:
@@ -244,8 +252,8 @@ class Hub:
         except (DecodeError, ValueError, RecursionError):
             fault = "its greeting is malformed"
         if fault:
+            line.dismissed = True
             self._turn_away(name, context, grpc.StatusCode.FAILED_PRECONDITION, fault)
-        self._last_heard.pop(line.site, None)
         _log.info("player %r joined from %s", name, context.peer())
 
     def _turn_away(self, name: str | None, context: grpc.ServicerContext, code: grpc.StatusCode, reason: str) -> None:
@@ -256,7 +264,7 @@ class Hub:
 
     def _vacate(self, line: _Line) -> None:
         """Called when a stream has ended, however."""
-        if line.site not in self._last_heard and not self._over:
+        if not (line.dismissed or self._over):
             # gRPC ends a stream with too long a message just as it ends a broken one.
             gone = f"its connection broke, or it sent more than the limit of {self._limit:,} bytes"
             self._last_heard[line.site] = gone

@@ -24,7 +24,7 @@ class Orders(NamedTuple):
     address: str
     folder: Path
     """The rehearsal's temporary folder."""
-    parts: list[bytes]
+    parts: dict[str, bytes]
     """For each player, the pickled arguments of `join`."""
 
 
@@ -35,26 +35,30 @@ def main() -> None:
     except (EOFError, pickle.UnpicklingError):
         return
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    running: dict[Any, tuple[int, Any]] = {}
-    restarts: Counter[int] = Counter()
+    running: dict[Any, tuple[str, Any]] = {}
+    restarts: Counter[str] = Counter()
 
-    def start(index: int) -> None:
-        process = context.Process(target=_play, args=(orders.address, orders.folder, orders.parts[index]))
+    def start(name: str) -> None:
+        process = context.Process(target=_play, args=(name, orders.address, orders.folder, orders.parts[name]))
         process.start()
-        running[process.sentinel] = index, process
+        running[process.sentinel] = name, process
 
     parent_gone, herald = context.Pipe(duplex=False)
     threading.Thread(target=lambda: herald.send(os.read(0, 1)), daemon=True).start()
     try:
-        for index in range(len(orders.parts)):
-            start(index)
+        for name in orders.parts:
+            start(name)
         while parent_gone not in (ended := wait([parent_gone, *running])):
-            index, process = running.pop(ended[0])
+            name, process = running.pop(ended[0])
             process.join()
-            if process.exitcode < 0 and restarts[index] < _MOST_RESTARTS:  # killed by a signal
-                restarts[index] += 1
-                start(index)
+            if process.exitcode < 0 and restarts[name] < _MOST_RESTARTS:  # killed by a signal
+                restarts[name] += 1
+                start(name)
             elif process.exitcode:
+                if not read_failure(orders.folder):
+                    _write_failure(
+                        orders.folder, MpflError(f"player {name!r} keeps dying, with status {process.exitcode}")
+                    )
                 sys.exit(1)
     finally:
         for _, process in running.values():
@@ -73,12 +77,16 @@ def read_failure(folder: Path) -> MpflError | None:
     return (InputError if failure["bad_input"] else MpflError)(failure["message"])
 
 
-def _play(address: str, folder: Path, part: bytes) -> None:
+def _write_failure(folder: Path, error: MpflError) -> None:
+    with atomic_write(folder / "failure.json") as file:
+        file.write(json.dumps({"bad_input": isinstance(error, InputError), "message": str(error)}).encode())
+
+
+def _play(name: str, address: str, folder: Path, part: bytes) -> None:
     logging.getLogger("mpfl").addHandler(logging.NullHandler())  # the coordinator's log says it all
     try:
         join(address=address, **pickle.loads(part))
     except Exception as error:
-        message = str(error) if isinstance(error, MpflError) else f"a player failed: {type(error).__name__}: {error}"
-        with atomic_write(folder / "failure.json") as file:
-            file.write(json.dumps({"bad_input": isinstance(error, InputError), "message": message}).encode())
+        unexpected = MpflError(f"player {name!r} failed: {type(error).__name__}: {error}")
+        _write_failure(folder, error if isinstance(error, MpflError) else unexpected)
         sys.exit(1)

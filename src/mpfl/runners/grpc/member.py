@@ -9,6 +9,7 @@ import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -171,7 +172,7 @@ class Member:
         outbox: SimpleQueue[wire.Reply | None] = SimpleQueue()
         outbox.put(wire.Reply(hello=self._hello))
         path = f"/{settings.SERVICE}/{settings.METHOD}"
-        stream = channel.stream_stream(path, wire.Reply.SerializeToString, wire.Request.FromString)(
+        stream = channel.stream_stream(path, methodcaller("SerializeToString"), wire.Request.FromString)(
             iter(outbox.get, None)
         )
         try:

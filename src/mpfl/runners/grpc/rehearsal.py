@@ -49,7 +49,7 @@ class GrpcRunner(Runner):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpfl-", ignore_cleanup_errors=True)))
             launcher = stack.enter_context(_launcher())  # first, so that its imports overlap with the work here
             authority = Authority.create(folder / "coordinator")
-            with Coordinator(job, authority, "127.0.0.1:0", timeout=self.timeout) as coordinator:
+            with Coordinator(job, authority, "127.0.0.1:0", timeout=self.timeout, scratch=folder) as coordinator:
                 parts = _parts(game, job, authority, folder)
                 assert launcher.stdin is not None
                 with suppress(BrokenPipeError):  # the watcher reports why it has gone
@@ -59,9 +59,9 @@ class GrpcRunner(Runner):
                 return coordinator.run()
 
 
-def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> list[bytes]:
+def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> dict[str, bytes]:
     """The arguments of `join` for each player, pickled for our own child processes."""
-    parts = []
+    parts = {}
     with _by_value(game):
         for index, (name, player) in enumerate(zip(job.roster.names, game.players, strict=True)):
             own = folder / f"player-{index}"
@@ -76,7 +76,7 @@ def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> list[byt
                 "private_seed": int(job.seed),
             }
             try:
-                parts.append(cloudpickle.dumps(arguments))
+                parts[name] = cloudpickle.dumps(arguments)
             except (pickle.PicklingError, TypeError, NotImplementedError) as error:
                 raise InputError(f"player {name!r} cannot be handed to another process: {error}") from error
     return parts
@@ -109,11 +109,14 @@ def _launcher() -> Iterator["subprocess.Popen[bytes]"]:
     environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the players share any GPU
     command = [sys.executable, "-P", "-c", "from mpfl.runners.grpc.launcher import main; main()"]
     # In a session of its own, Ctrl-C reaches the coordinator alone, which can then still collect the strategies.
-    with (
-        suppress(BrokenPipeError),
-        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True) as launcher,
-    ):
+    launcher = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+    try:
         yield launcher
+    finally:
+        assert launcher.stdin is not None
+        with suppress(BrokenPipeError):
+            launcher.stdin.close()
+        launcher.wait()
 
 
 def _watch(launcher: "subprocess.Popen[bytes]", folder: Path, hub: Hub) -> None:

@@ -78,7 +78,7 @@ class Actors:
     def exchange(self, requests: dict[int, bytes]) -> dict[int, bytes]:
         replies: dict[int, bytes] = {}
         for _ in range(_MOST_REPLACEMENTS):
-            self._await_placement()
+            self.await_placement()
             calls = {
                 site: self._actors[site].answer.remote(each) for site, each in requests.items() if site not in replies
             }
@@ -110,7 +110,7 @@ class Actors:
         self._actors[site] = self._create(site, num_cpus=0)
         self._unplaced.add(site)
 
-    def _await_placement(self) -> None:
+    def await_placement(self) -> None:
         """Ray would let an actor wait for resources without end."""
         if not self._unplaced:
             return

@@ -1,10 +1,8 @@
 """Groups of players as long-lived actors on a Ray cluster."""
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from mpfl.errors import InputError
@@ -49,13 +47,14 @@ class RayRunner(Runner):
         workers = min(count, self.workers or self._room(ray.cluster_resources()))
         sites = [range(*ends) for ends in pairwise(count * place // workers for place in range(workers + 1))]
         options = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, **self.options}
-        with tempfile.TemporaryDirectory(prefix="mpfl-") as spare, plain_errors():
-            checkpoints = job.checkpoints(f"ray with workers={workers}", Path(spare))
+        with job.recovery(f"ray with workers={workers}") as checkpoints, plain_errors():
+            checkpoints.require_same_run()
             shares = [
                 Assignment(job.roster, job.method, job.seed, site, game.players[site.start : site.stop])
                 for site in sites
             ]
             with Actors(ray, shares, options, self.timeout) as actors:
+                actors.await_placement()
                 players = RemotePlayers(server, sites, actors)
                 result = job.drive(Engine(server, players), "ray", checkpoints)
         return replace(result, transport={"workers": workers, **players.counts()})

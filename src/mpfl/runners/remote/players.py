@@ -55,6 +55,7 @@ class RemotePlayers:
         self._spans = [slice(bounds[site.start], bounds[site.stop]) for site in sites]
         self._numbers = [0] * len(sites)
         self._counts: Counter[str] = Counter()
+        self._refusals: Counter[int] = Counter()
         self._reset()
 
     def _reset(self) -> None:
@@ -172,7 +173,6 @@ class RemotePlayers:
         """Every site's accepted reply. The payloads of a `counted` exchange are among the result's bits."""
         pending = {site: self._numbered(site, request) for site, request in enumerate(requests)}
         replies = [wire.Reply()] * len(requests)
-        refusals: Counter[int] = Counter()
         while pending:
             sent = {site: request.SerializeToString() for site, request in pending.items()}
             faults, again = {}, {}
@@ -191,19 +191,19 @@ class RemotePlayers:
             if audit is not None and not faults and not again:
                 faults = audit(replies)
             for site, reason in faults.items():
-                refusals[site] += 1
-                self._refuse(site, reason, last=refusals[site] == _MOST_REFUSALS)
+                self._refuse(site, reason)
             pending = again | {site: requests[site] for site in faults}
         for request, reply in zip(requests, replies, strict=True):
             self._count(request, reply, counted)
         return replies
 
-    def _refuse(self, site: int, reason: str, *, last: bool) -> None:
+    def _refuse(self, site: int, reason: str) -> None:
+        self._refusals[site] += 1
         self._counts["refusals"] += 1
         _log.warning("refused a message from %s: %s", self._who([site]), reason)
         self._transport.refuse(site, reason)
-        if last:
-            raise ProtocolError(f"refused {_MOST_REFUSALS} messages in a row from {self._who([site])}: {reason}")
+        if self._refusals[site] == _MOST_REFUSALS:
+            raise ProtocolError(f"refused {_MOST_REFUSALS} messages from {self._who([site])}: {reason}")
 
     def _count(self, request: wire.Request, reply: wire.Reply, counted: bool) -> None:
         up = len(reply.payload) if counted else 0

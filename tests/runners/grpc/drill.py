@@ -1,0 +1,178 @@
+"""Runs a federation of real processes while killing them, cutting their connections and damaging their checkpoints."""
+
+import logging
+import os
+import random
+import select
+import socket
+import threading
+import time
+import warnings
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+
+import mpfl
+from mpfl.analysis.results import load_result, save_result
+from mpfl.runners.grpc.authority import Authority
+from mpfl.runners.grpc.coordinator import Coordinator
+from mpfl.runners.grpc.member import join
+from mpfl.runners.solve import plan
+from tests.runners.grpc import processes
+from tests.runners.grpc.federation import enrol
+from tests.runners.grpc.games import NAMES, chain, trio
+
+SCENARIOS = {
+    "default solver, shared constraint": lambda: (trio(mpfl.Sum(), shared=True), None, {"tol": 1e-10}),
+    "error feedback": lambda: (trio(), mpfl.c_pearl_sgd(0.02, 5, 4, mpfl.TopK(1)), {"tol": None, "max_rounds": 150}),
+    "C-PEARL-SVRG": lambda: (trio(chain()), mpfl.c_pearl_svrg(0.02, 5, 4, mpfl.RandK(2)), {"tol": 1e-6}),
+}
+FAULTS = ["kill coordinator", "kill player", "cut", "truncate coordinator's", "truncate player's"]
+COORDINATOR = "coordinator"
+PATIENCE = 300
+
+
+class Relay:
+    """Passes TCP through on loopback. It can cut connections, and what it has passed is the drill's clock."""
+
+    def __init__(self, port):
+        self.port, self.passed, self.connections = port, 0, set()
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
+        self.alarm, self.rung, self.free = None, threading.Event(), threading.Event()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def hold_after(self, chunks):
+        """Ring after this many more chunks, and pass nothing on until released, so that no run outruns its faults."""
+        self.rung.clear()
+        self.free.clear()
+        self.alarm = self.passed + chunks
+
+    def release(self):
+        self.alarm = None
+        self.free.set()
+
+    def cut(self, rng):
+        connections = list(self.connections)
+        for connection in rng.sample(connections, rng.randint(min(1, len(connections)), len(connections))):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self.release()
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._pass_on, args=(self.listener.accept()[0],), daemon=True).start()
+
+    def _pass_on(self, near):
+        with near, suppress(OSError), socket.create_connection(("127.0.0.1", self.port.value)) as far:
+            for each in (near, far):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.connections.add(near)
+            while chunk := (source := select.select([near, far], [], [])[0][0]).recv(1 << 16):
+                self.passed += 1
+                if self.passed >= (self.alarm or float("inf")):
+                    self.rung.set()
+                    self.free.wait()
+                (far if source is near else near).sendall(chunk)
+        self.connections.discard(near)
+
+
+def _quietly_to(log):
+    warnings.simplefilter("ignore")  # a killed process may leave half a file in the compilation cache
+    logging.basicConfig(filename=log, level=logging.INFO, format=f"%(asctime)s {os.getpid()} %(message)s")
+
+
+def _coordinate(scenario, folder, port):
+    _quietly_to(folder / "log")
+    game, method, settings = SCENARIOS[scenario]()
+    job = replace(plan(game.roster, method, checkpoint=folder / "checkpoints", **settings), checkpoint_seconds=0.0)
+    with Coordinator(job, Authority(folder), "127.0.0.1:0") as coordinator:
+        port.value = int(coordinator.hub.address.rpartition(":")[2])
+        save_result(coordinator.run(), folder / "result")
+
+
+def _play(scenario, folder, address):
+    _quietly_to(folder / "log")
+    game = SCENARIOS[scenario]()[0]
+    join(game.roster, game.players[NAMES.index(folder.name)], address, credentials=folder, private_seed=0)
+
+
+class Drill:
+    def __init__(self, scenario, folder, seed=0):
+        self.scenario, self.folder, self.rng = scenario, folder, random.Random(seed)
+        authority = Authority.create(folder / COORDINATOR)
+        for name in NAMES:
+            enrol(authority, name, folder / name)
+        self.port = processes.shared_value("i", 1)
+        self.relay, self.running, self.truncated_at = Relay(self.port), {}, 0
+        self.inflicted = Counter()
+
+    def run(self, faults):
+        """The result of the run, with as many of the `faults` inflicted at random moments as fit before its end."""
+        self.deadline = time.monotonic() + PATIENCE
+        try:
+            for fault in faults:
+                if not self._await_moment(fault):
+                    break
+                self._inflict(fault)
+                self.inflicted[fault] += 1
+            self.relay.release()
+            while self._keep_all_running():
+                time.sleep(0.02)
+        finally:
+            for party in list(self.running):
+                self._kill(party)
+            self.relay.close()
+        return load_result(self.folder / COORDINATOR / "result")
+
+    def _await_moment(self, fault):
+        while True:
+            self.relay.hold_after(self.rng.randint(1, 60))
+            while self._keep_all_running() and not self.relay.rung.wait(0.02):
+                pass
+            self.relay.release()
+            time.sleep(self.rng.uniform(0, 0.004))
+            if (self.folder / COORDINATOR / "result").exists():
+                return False
+            # Three damaged checkpoints in a row would rightly end the run.
+            if not fault.startswith("truncate") or self._newest_number() > self.truncated_at:
+                return True
+
+    def _inflict(self, fault):
+        if fault == "cut":
+            self.relay.cut(self.rng)
+            return
+        party = COORDINATOR if COORDINATOR in fault else self.rng.choice(NAMES)
+        self._kill(party)
+        if fault.startswith("truncate"):
+            self.truncated_at = self._newest_number() + 1
+            newest = max((self.folder / party).rglob("checkpoint-*.npz"), key=lambda path: path.stat().st_mtime_ns)
+            os.truncate(newest, self.rng.randrange(newest.stat().st_size))
+
+    def _newest_number(self):
+        names = [path.stem for path in (self.folder / COORDINATOR).glob("checkpoints/checkpoint-*.npz")]
+        return max((int(name.partition("-")[2]) for name in names), default=0)
+
+    def _kill(self, party):
+        process = self.running.pop(party)
+        process.kill()
+        process.join()
+
+    def _keep_all_running(self):
+        """Returns whether the run is still going."""
+        assert time.monotonic() < self.deadline, f"the run is stuck: see the logs in {self.folder}"
+        for party in [COORDINATOR, *NAMES]:
+            process = self.running.get(party)
+            status = process and process.exitcode
+            assert not status, f"{party} failed: see the logs in {self.folder}"
+            if status == 0 and party == COORDINATOR:
+                return False
+            if process is None or status == 0:  # a player may have been let go just before the coordinator was killed
+                task = (_coordinate, self.port) if party == COORDINATOR else (_play, self.relay.address)
+                self.running[party] = processes.start(task[0], self.scenario, self.folder / party, task[1])
+        return True

@@ -1,0 +1,100 @@
+"""`runner="grpc"`: real processes, started and cleaned up by one call."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import mpfl
+from tests.runners.grpc.games import assert_same_run
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind(tmp_path, monkeypatch):
+    scratch, before = tmp_path / "scratch", set(psutil.Process().children(recursive=True))
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    yield
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert not list(scratch.iterdir())
+
+
+def test_closures_loaders_and_unimportable_modules_run_and_a_killed_player_comes_back(tmp_path, monkeypatch):
+    (tmp_path / "hidden.py").write_text(
+        "def loss(own, others, sample):\n    return ((own - sample - others / 2)**2).sum()"
+    )
+    spec = importlib.util.spec_from_file_location("hidden", tmp_path / "hidden.py")
+    monkeypatch.setitem(sys.modules, "hidden", hidden := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(hidden)
+    here, weight = os.getpid(), 0.25
+
+    def load():
+        if os.getpid() != here and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return np.arange(8.0).reshape(4, 2)
+
+    first = mpfl.Player(hidden.loss, np.zeros(2), mpfl.Loader(load))
+    second = mpfl.Player(lambda own, others, _: ((own["w"] + weight * others) ** 2).sum(), {"w": np.ones(2)})
+    game, method = mpfl.Game([first, second]), mpfl.pearl_svrg(lambda step: 0.1 + 0 * step, 5, 2)
+    result = mpfl.solve(game, method, runner="grpc", checkpoint=tmp_path / "run")
+
+    assert (tmp_path / "killed").exists()
+    np.testing.assert_allclose(result.x[0], np.array([3.0, 4.0]) / (1 + weight / 2), rtol=1e-6)
+    np.testing.assert_allclose(result.x[1]["w"], -weight * result.x[0], rtol=1e-6)
+    assert sorted(path.name for path in (tmp_path / "run").iterdir())[-2:] == ["player-0", "player-1"]
+
+
+def test_a_player_with_a_million_parameters():
+    """Its messages are beyond gRPC's default limit of 4 MB in both directions."""
+
+    def loss(own, others, _):
+        return ((own - 1 - others.mean() / 2) ** 2).sum() / 2
+
+    game = mpfl.Game([mpfl.Player(loss, np.zeros(size)) for size in (1_100_000, 3)])
+    settings = {"method": mpfl.pearl_sgd(0.5, 3), "tol": None, "max_rounds": 5}
+    result = mpfl.solve(game, runner="grpc", **settings)
+    assert_same_run(result, mpfl.solve(game, **settings), 1e-6)
+    assert result.transport["payload_bytes_up"] == 5 * 4 * 1_100_003
+
+
+def test_a_fault_in_a_player_is_reported_as_the_local_runner_reports_it():
+    players = [
+        mpfl.Player(lambda own, others, row: own @ row, np.zeros(2), np.full((3, 2), value)) for value in (1, np.nan)
+    ]
+    with pytest.raises(mpfl.InputError, match="player 'player-1': data is NaN or infinite in sample 0"):
+        mpfl.solve(mpfl.Game(players), runner="grpc")
+
+
+def test_too_many_players_are_refused_at_once():
+    game = mpfl.Game([mpfl.Player(lambda own, others, _: own @ own, np.zeros(1))] * 129, mpfl.Sum())
+    with pytest.raises(mpfl.InputError, match="at most 128"):
+        mpfl.solve(game, runner="grpc")
+
+
+def test_no_process_or_key_outlives_a_killed_coordinator(tmp_path):
+    script = "import mpfl; mpfl.solve(mpfl.games.quadratic(players=2), tol=None, max_rounds=10**9, runner='grpc')"
+    with subprocess.Popen([sys.executable, "-c", script]) as coordinator:
+        while len(family := psutil.Process(coordinator.pid).children(recursive=True)) < 3:
+            assert coordinator.poll() is None
+            time.sleep(0.05)
+        coordinator.kill()
+
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 60
+    while any(map(running, family)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

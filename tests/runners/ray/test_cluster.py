@@ -1,0 +1,172 @@
+"""On a real cluster of two nodes."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import mpfl
+from mpfl.analysis.sweep import sweep
+from mpfl.runners.ray.actors import Actors
+from mpfl.runners.ray.runner import RayRunner
+from mpfl.runners.ray.tasks import map_unordered
+from mpfl.runners.solve import plan
+from tests.runners.grpc.games import assert_same_run, chain, trio
+from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
+
+pytestmark = [
+    pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not installed"),
+    pytest.mark.skipif(not isolated(), reason=NOT_ISOLATED),
+]
+
+SVRG = mpfl.c_pearl_svrg(0.05, 5, 4, mpfl.RandK(2))
+GRID = {"step_sizes": [0.01, 0.05], "seeds": 2, "max_rounds": 40}
+
+
+@pytest.fixture(scope="module")
+def head():
+    with local_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(head):
+    if not head.worker_nodes:
+        add_node(head)
+        head.wait_for_nodes()
+    return head
+
+
+def kill_second_node(cluster):
+    cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+
+
+@pytest.mark.parametrize(
+    ("game", "method"), [(trio(mpfl.Sum(), shared=True), None), (trio(sizes=(2, 4, 3)), SVRG)], ids=["auto", "svrg"]
+)
+def test_two_nodes_match_the_local_runner(cluster, game, method):
+    result, local = mpfl.solve(game, method, runner="ray"), mpfl.solve(game, method)
+    assert (result.converged, result.transport["workers"], result.settings["runner"]) == (True, 2, "ray")
+    np.testing.assert_allclose(np.concatenate(result.x), np.concatenate(local.x), atol=1e-6)
+    np.testing.assert_allclose(result.multipliers, local.multipliers, atol=1e-6)
+    assert 8 * result.transport["payload_bytes_up"] == result.bits_up
+
+
+def test_killing_actors_and_a_node_changes_no_result(cluster, monkeypatch):
+    import ray
+
+    game, exchange, exchanges = trio(chain()), Actors.exchange, iter(range(10**6))
+    method, settings = mpfl.c_pearl_sgd(0.05, 5, 4, mpfl.TopK(1)), {"tol": None, "max_rounds": 40}
+
+    def disturbed(actors, requests):
+        match next(exchanges):
+            case 15:
+                ray.kill(actors._actors[0], no_restart=False)  # Ray restarts it, with its state reset
+            case 35:
+                kill_second_node(cluster)
+            case 55:
+                ray.kill(actors._actors[1])
+        return exchange(actors, requests)
+
+    monkeypatch.setattr(Actors, "exchange", disturbed)
+    with jax.enable_x64(True):
+        job = replace(plan(game.roster, method, **settings), checkpoint_seconds=0.0)
+        result = RayRunner(options={"max_restarts": 1, "max_task_retries": 1}).run(game, job)
+    assert result.transport["restarts"] >= 3
+    assert_same_run(result, mpfl.solve(game, method, **settings), 1e-12)
+
+
+def test_loaders_run_on_the_workers_and_a_checkpoint_outlives_the_actors(cluster, tmp_path):
+    driver, plain = os.getpid(), trio(sizes=(2, 4, 3))
+
+    def loading(table):
+        def load():
+            assert os.getpid() != driver
+            return table
+
+        return mpfl.Loader(load)
+
+    game = mpfl.Game(replace(player, data=loading(player.data)) for player in plain.players)
+    settings = {"tol": None, "checkpoint": tmp_path}
+    mpfl.solve(game, SVRG, max_rounds=10, runner="ray", **settings)
+    result = mpfl.solve(game, SVRG, max_rounds=25, runner="ray", **settings)
+    assert_same_run(result, mpfl.solve(plain, SVRG, tol=None, max_rounds=25), 1e-6)
+    with pytest.raises(mpfl.InputError, match="runner is 'ray with workers=2' there"):
+        mpfl.solve(game, SVRG, runner=RayRunner(workers=1), **settings)
+
+
+def test_a_fault_in_a_player_and_a_lack_of_room_are_plain_errors(cluster):
+    broken = mpfl.Player(lambda own, others, row: own @ row, np.zeros(2), mpfl.Loader(lambda: np.load("absent.npy")))
+    with pytest.raises(mpfl.InputError, match=r"^player 'player-0': its loader failed: FileNotFoundError"):
+        mpfl.solve(mpfl.Game([broken]), runner="ray")
+    with pytest.raises(mpfl.MpflError, match=r"did not start 1 of 1 workers .*'num_gpus': 1"):
+        mpfl.solve(trio(), runner=RayRunner(num_gpus=1, timeout=1))
+
+
+def test_a_sweep_returns_the_local_table_although_a_node_dies(cluster, tmp_path, monkeypatch):
+    from mpfl.analysis.sweep.store import Store
+
+    game, save, saved = trio(), Store.save, []
+    local = sweep(game, SVRG, **GRID)
+
+    def disturbed(store, name, outcome):
+        save(store, name, outcome)
+        saved.append(name)
+        if len(saved) == 1:
+            raise KeyboardInterrupt
+        if len(saved) == 2:
+            kill_second_node(cluster)
+
+    monkeypatch.setattr(Store, "save", disturbed)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(game, SVRG, runner="ray", checkpoint=tmp_path, **GRID)
+    spread = sweep(game, SVRG, runner="ray", checkpoint=tmp_path, **GRID)
+    assert (spread.resumed, len(saved)) == (1, 4)
+    pd.testing.assert_frame_equal(spread.table, local.table)
+
+
+def test_tasks_outlive_their_workers_and_end_with_their_generator(cluster, tmp_path):
+    import ray
+
+    def work(folder, item):
+        if item == "crash" and not (folder / item).exists():
+            (folder / item).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if item == "slow":
+            time.sleep(3600)
+        if item == "bad":
+            raise mpfl.InputError("a plain message")
+        return item.upper()
+
+    finished = map_unordered(work, tmp_path, ["crash", "fine", "slow"])
+    assert sorted([next(finished), next(finished)]) == [(0, "CRASH"), (1, "FINE")]
+    finished.close()
+    deadline = time.monotonic() + 120
+    while ray.available_resources().get("CPU") != 2:
+        assert time.monotonic() < deadline, "the slow task was not cancelled"
+        time.sleep(0.1)
+    with pytest.raises(mpfl.InputError, match=r"^a plain message$"):
+        list(map_unordered(work, tmp_path, ["bad"]))
+
+
+def test_the_guide_works_as_written(cluster, tmp_path, monkeypatch):
+    page, namespace = (Path(__file__).parents[3] / "docs/how-to/cluster.md").read_text(), {"__name__": "__main__"}
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"```py\n(.*?)```", page, re.S)), namespace)
+    assert (namespace["result"].converged, len(namespace["found"].table)) == (True, 2)
+
+    [command] = re.findall(r"```sh\n(.*?)```", page.replace("127.0.0.1:6379", cluster.address), re.S)
+    printed = json.loads(subprocess.check_output([sys.executable, "-m", *command.split(), "--json"], timeout=600))
+    np.testing.assert_allclose(list(printed["x"].values()), mpfl.solve(mpfl.games.quadratic()).x, atol=1e-6)
+    assert printed["transport"]["workers"] == 2

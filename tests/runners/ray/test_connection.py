@@ -1,0 +1,38 @@
+"""What the user is told when there is no cluster. None of these starts Ray."""
+
+import sys
+
+import pytest
+
+import mpfl
+from mpfl.runners.ray.runner import RayRunner
+from mpfl.runners.ray.tasks import map_unordered
+from tests.runners.grpc.games import trio
+
+USES = [lambda: mpfl.solve(trio(), runner="ray"), lambda: list(map_unordered(pow, 2, [1]))]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_without_ray_it_says_how_to_install_it(use, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(mpfl.InputError, match=r"pip install 'mpfl\[ray\]'"):
+        use()
+
+
+class Unconnected:
+    def is_initialized(self):
+        return False
+
+
+@pytest.mark.parametrize("use", USES)
+def test_without_a_cluster_it_says_how_to_start_one(use, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", Unconnected())
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(mpfl.InputError, match=r"ray start --head.*RAY_ADDRESS"):
+        use()
+
+
+@pytest.mark.parametrize("settings", [{"workers": 0}, {"num_cpus": -1}, {"timeout": 0}])
+def test_impossible_settings_are_refused(settings):
+    with pytest.raises(mpfl.InputError, match=next(iter(settings))):
+        RayRunner(**settings)
