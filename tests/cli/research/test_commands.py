@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -120,7 +121,8 @@ def test_bad_input_is_one_line(command, message):
     assert (run.exit_code, message in run.stderr, run.stderr.count("\n")) == (2, True, 1)
 
 
-def test_the_quick_reproduction_draws_every_figure_and_judges_nothing():
+def test_the_quick_reproduction_draws_every_figure_and_judges_nothing(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # the command sets a variable for its own process
     assert mpfl("reproduce --quick --out out").exit_code == 0
     for name in FIGURES:
         assert matplotlib.image.imread(f"out/{name}.png").std() > 0.05

@@ -79,7 +79,7 @@ def compare(
             output.prepare_folder(out)
             output._spare_inputs(out, _FILES, loaded.inputs)
         placement: dict[str, Any] = {"runner": runner.value, "ray_address": ray_address, "workers": workers}
-        known = reference and load_result(reference, like=loaded.game)
+        known = load_result(reference, like=loaded.game) if reference else None
         runs = sweep(loaded.game, chosen, seeds=seeds, reference=known, checkpoint=kept, **grid, **budget, **placement)
         notes = _notes(runs)
         if out:

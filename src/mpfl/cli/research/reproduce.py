@@ -1,5 +1,6 @@
 """`mpfl reproduce`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,9 @@ def reproduce(
     workers: common.Workers = 1,
 ) -> None:
     """Draw the paper's figures, and test its claims against the runs. In full, this takes several minutes."""
+    if quick:  # its runs are so short that optimising their code costs more than it saves
+        os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
     from mpfl.analysis import paper
 
     with common.resumable(None if quick else out / "runs"):
