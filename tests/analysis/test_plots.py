@@ -51,7 +51,7 @@ def test_a_method_looks_the_same_in_any_company(runs):
 
     together = looks(runs)
     assert together == looks(runs.curves[::-1]) == looks(runs.curves[1]) | looks(solve())
-    assert len(set(looks([*runs.curves, solve(), solve(step_size=2e-2)]).values())) == 4
+    assert len(set(looks([*runs.curves, solve(), solve(), solve(step_size=2e-2)]).values())) == 5
 
 
 def test_the_bound_is_drawn_against_the_curves_own_costs(runs):

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -163,14 +164,18 @@ def _curves(runs: Runs) -> list[Curve]:
         return runs.curves
     if isinstance(runs, Mapping):
         named = {str(name): [each] if isinstance(each, Result) else list(each) for name, each in runs.items()}
-        curves = [Curve.of_results(results, name) for name, results in named.items()]
+        curves = [Curve.of_results(results, name) for name, results in named.items() if results]
     else:
         given = list(runs) if isinstance(runs, Iterable) else [runs]
         if odd := [each for each in given if not isinstance(each, Curve | Result)]:
             raise InputError(f"a plot draws a sweep, curves or results, not {odd[0]!r:.40}")
-        alike: dict[str, list[Result]] = {}
+        alike: dict[tuple[str, int], list[Result]] = {}
+        seen: Counter[tuple[str, int]] = Counter()
         for result in (each for each in given if isinstance(each, Result)):
-            alike.setdefault(repr(result.settings["method"]), []).append(result)
+            # A seed that comes again is another experiment, such as another game or schedule.
+            method, seed = repr(result.settings["method"]), result.settings["seed"]
+            seen[method, seed] += 1
+            alike.setdefault((method, seen[method, seed]), []).append(result)
         curves = [each for each in given if isinstance(each, Curve)] + list(map(Curve.of_results, alike.values()))
     if not curves:
         raise InputError("there are no runs to plot")
