@@ -15,6 +15,12 @@ Array = Any
 PyTree = Any
 
 
+class Part(eqx.Module):
+    """An immutable pytree. Equinox's wrapping of each method that is looked up would triple an eager round's time."""
+
+    __getattribute__ = object.__getattribute__
+
+
 def namespace(*arrays: Array) -> ModuleType:
     """`jax.numpy` while tracing, else NumPy, which spares eager code a compilation for each operation."""
     return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np

@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpfl.arrays import Array, PyTree, to_numpy
+from mpfl.arrays import Array, Part, PyTree, to_numpy
 from mpfl.errors import InputError
 from mpfl.methods.packing import pack, unpack
 from mpfl.model import randomness
 
 
-class Compressor(eqx.Module):
+class Compressor(Part):
     """Subclass this, with `encode`, `decode` and `omega`, to add a compressor.
 
     A message is any pytree of arrays whose shapes depend only on the dimension. Its bits are those arrays' bytes, times

@@ -12,6 +12,7 @@ from mpfl.methods.anderson import History
 _LEAST_DISTRUST = 1e-5
 """The rounding of the players' messages."""
 _SURPRISE = 3.0
+_TRUSTED_GROWTH = 30.0
 _ANCHOR_TOLERANCE = 0.5
 _LOOSEN, _TIGHTEN = 3.0, 8.0
 
@@ -57,6 +58,8 @@ class Epoch:
     predicted: float = math.inf
     distrust: float = _LEAST_DISTRUST
     mixing: float = 1.0
+    longest: float = 0.0
+    """The longest step so far. The next may be only so many times longer."""
     gain: float = 0.0
     """The map's largest Lipschitz ratio so far."""
     recent_gain: float = 0.0
@@ -78,7 +81,7 @@ class Epoch:
     def observe(self, reading: Reading) -> None:
         point, residual, length = reading
         if self.rounds == 0:
-            self.anchor, self.first_length = point, length
+            self.anchor, self.first_length, self.longest = point, length, length
         pulled = residual - self.pull * (point - self.anchor) if self.pull else residual
         self.history.add(point - self.last, pulled)
         self.last, self.rounds = point, self.rounds + 1
@@ -114,8 +117,11 @@ class Epoch:
         move, residual, doubt = self.history.extrapolate(self.distrust)
         step = move + self.mixing * residual
         self.predicted = float(norm(residual)) * max(1.0, self.mixing * self.recent_gain) + doubt
+        if (excess := float(norm(step)) / (_TRUSTED_GROWTH * self.longest)) > 1:
+            step, self.predicted = step / excess, math.inf
+        self.longest = max(self.longest, float(norm(step)))
         # Enough bits that rounding the step does not spoil the residual it is meant to reach.
-        reach = float(norm(step)) * max(self.recent_gain, 1e-3) / max(self.predicted, 1e-300)
+        reach = float(norm(step)) * max(self.recent_gain, 1e-3) / max(min(self.predicted, self.record), 1e-300)
         return Move(step, 2 * math.ceil(min(32.0, 9 + math.log2(max(1.0, reach))) / 2))
 
     def retreat(self, point: np.ndarray) -> Move:

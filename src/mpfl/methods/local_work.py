@@ -4,10 +4,9 @@ from abc import abstractmethod
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
-from mpfl.arrays import Array, PyTree
+from mpfl.arrays import Array, Part, PyTree
 from mpfl.model.group import Group
 
 
@@ -69,7 +68,7 @@ class Proposal(NamedTuple):
     oracle_calls: Array
 
 
-class LocalWork(eqx.Module):
+class LocalWork(Part):
     traceable: ClassVar[bool] = True
     """Whether `propose` can run inside a compiled loop."""
     steerable: ClassVar[bool] = False

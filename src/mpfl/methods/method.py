@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from mpfl.arrays import Part
 from mpfl.errors import InputError
 from mpfl.methods.anderson import Anderson
 from mpfl.methods.compressors import Compressor, Uncompressed
@@ -17,7 +18,7 @@ Compressors = Compressor | Sequence[Compressor] | Mapping[str, Compressor]
 """One compressor for all, one per player in player order, or one per player by name."""
 
 
-class Method(eqx.Module):
+class Method(Part):
     """The recipe for a round. The named methods, such as `pearl_svrg` and `auto`, each return one.
 
     Attributes:

@@ -194,18 +194,19 @@ class Pilot:
         epoch.observe(reading)
 
         size, scaled_size = self._sizes(reading.point)
-        floor = scaled_size / max(1.0, self.control.damping)
-        if reading.length <= _ROUNDING * floor:
+        damping = max(1.0, self.control.damping)
+        if reading.length <= _ROUNDING * scaled_size / damping:
             state.phase, state.settled = Phase.REST, True
             return None
         if self._is_accurate(reading, size, scaled_size):
             state.settled = True
             return None
-        if epoch.idle > 5 and epoch.best_length <= min(_NOISE, state.tol or _NOISE) * floor:
-            state.phase = Phase.REST
-            return Move(epoch.best - reading.point)
         if self._drifts_for_ever(reading):
             return self._give_up(reading.point)
+        noise = min(_NOISE, state.tol or _NOISE) / damping
+        if epoch.idle > 5 and epoch.best_length <= noise * self._sizes(epoch.best)[1]:
+            state.phase = Phase.REST
+            return Move(epoch.best - reading.point)
         return epoch.next_move() or self._end_epoch(reading.point)
 
     def _sizes(self, point: np.ndarray) -> tuple[float, float]:

@@ -13,13 +13,13 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from mpfl.arrays import Array, namespace, to_numpy
+from mpfl.arrays import Array, Part, namespace, to_numpy
 from mpfl.errors import InputError
 from mpfl.model.partition import Partition, classify
 from mpfl.model.shape import Shape
 
 
-class View(eqx.Module):
+class View(Part):
     personal: ClassVar[bool] = False
     """Whether the table has a row for each player, and not one row for all."""
     complete: ClassVar[bool] = False

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import equinox as eqx
 import numpy as np
 
-from mpfl.arrays import Array, namespace
+from mpfl.arrays import Array, Part, namespace
 
 
 def classify(labels: Iterable[Hashable]) -> dict[Hashable, list[int]]:
@@ -16,7 +16,7 @@ def classify(labels: Iterable[Hashable]) -> dict[Hashable, list[int]]:
     return places
 
 
-class Partition(eqx.Module):
+class Partition(Part):
     """Players sorted into classes whose members have vectors of one length."""
 
     places: tuple[Array, ...]

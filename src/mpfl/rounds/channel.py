@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from mpfl.arrays import Array, PyTree
+from mpfl.arrays import Array, Part, PyTree
 from mpfl.methods.compressors import Compressor
 from mpfl.model import randomness
 from mpfl.model.partition import Partition, classify
@@ -18,7 +18,7 @@ Messages = tuple[PyTree, ...]
 """For each cohort of a channel, its members' messages stacked along axis 0."""
 
 
-class Channel(eqx.Module):
+class Channel(Part):
     """Codes a vector per player. Players with the same length and compressor form a cohort, coded in one call."""
 
     players: Array

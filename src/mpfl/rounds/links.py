@@ -5,6 +5,7 @@ from typing import NamedTuple
 import equinox as eqx
 import numpy as np
 
+from mpfl.arrays import Part
 from mpfl.errors import InputError
 from mpfl.methods.compressors import Uncompressed
 from mpfl.methods.local_work import Control, Mode
@@ -31,7 +32,7 @@ class Route(NamedTuple):
     """Whether these are the uplink's increments, of which no player needs its own back."""
 
 
-class Links(eqx.Module):
+class Links(Part):
     """The channels between the server and some of the players. All of it is public."""
 
     view: View

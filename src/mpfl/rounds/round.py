@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 
-from mpfl.arrays import Array, PyTree, namespace
+from mpfl.arrays import Array, Part, PyTree, namespace
 from mpfl.methods.local_work import Control, LocalWork, Mode, Situation
 from mpfl.methods.pilot import Pilot
 from mpfl.model.partition import Partition
@@ -16,7 +16,7 @@ from mpfl.model.shape import Shape
 from mpfl.rounds.links import Links, Parts
 
 
-class SiteSetup(eqx.Module):
+class SiteSetup(Part):
     """What the players hosted in one process hold throughout a run."""
 
     links: Links
@@ -56,7 +56,7 @@ class SiteState(NamedTuple):
     memories: tuple[PyTree, ...]
 
 
-class ServerSetup(eqx.Module):
+class ServerSetup(Part):
     links: Links
     shares_strategy: bool = eqx.field(static=True)
     public_seed: Array
