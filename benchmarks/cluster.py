@@ -1,0 +1,126 @@
+"""The Ray runner's speed-up, its driver's memory and the cost of its rounds, on two nodes with a core each:
+
+unshare -n sh -c 'ip link set lo up && python -m benchmarks.cluster'
+"""
+
+import os
+import sys
+import threading
+from contextlib import contextmanager
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+import mpfl
+from benchmarks.federation import METHOD, largest_difference, timed_solve
+from benchmarks.harness import Target, print_table, report
+from mpfl.runners.ray import RayRunner
+from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
+
+SITES, FEATURES, CROWD = 8, 50, 100_000
+
+
+@contextmanager
+def on_one_core(core):
+    """Processes started meanwhile stay on this core. Ray only counts CPUs: one worker would otherwise use both."""
+    usual = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, usual)
+
+
+def clinics(rows):
+    def loss(own, others, sample):
+        return jnp.logaddexp(0.0, -sample @ own) + 0.05 * ((own - others) ** 2).sum() + 0.01 * own @ own
+
+    def table(seed):
+        return np.random.default_rng(seed).standard_normal((rows, FEATURES)) + 0.1
+
+    loaders = [mpfl.Loader(partial(table, seed)) for seed in range(SITES)]
+    return mpfl.Game([mpfl.Player(loss, np.zeros(FEATURES), loader) for loader in loaders], mpfl.Mean())
+
+
+def crowd():
+    def loss(own, others, _, wish):
+        return (0.5 * (own - wish) ** 2 + 0.5 * own * others).sum()
+
+    wishes, box = np.random.default_rng(0).uniform(0, 2, (CROWD, 24)), mpfl.Box(0.0, 1.0)
+    return mpfl.Game([mpfl.Player(loss, np.zeros(24), None, {"wish": wish}, box) for wish in wishes], mpfl.Mean())
+
+
+def peak_memory(action):
+    """The most resident bytes of this process while `action` runs."""
+    process, done, readings = psutil.Process(), threading.Event(), []
+
+    def watch():
+        while not done.wait(0.005):
+            readings.append(process.memory_info().rss)
+
+    threading.Thread(target=watch).start()
+    try:
+        action()
+    finally:
+        done.set()
+    return max(readings)
+
+
+def memory_target():
+    def run(rows):
+        return peak_memory(lambda: mpfl.solve(clinics(rows), METHOD, tol=None, max_rounds=5, runner="ray"))
+
+    rows = 40_000
+    run(100)  # the driver's own imports and compilations
+    small, large = run(rows), run(10 * rows)
+    data = SITES * rows * FEATURES * 8 / 1e6
+    detail = f"{small / 1e6:.0f} and {large / 1e6:.0f} MB, for {data:,.0f} and {10 * data:,.0f} MB of data"
+    return Target("Driver's peak memory at tenfold data", large / small, at_most=1.05, detail=detail)
+
+
+def speed_target():
+    game, method = clinics(2_000), mpfl.pearl_svrg(0.01, 400, 200)
+    timings = {1: [], 2: []}
+    for _ in range(3):
+        for workers, each in timings.items():
+            each.append(timed_solve(game, method, tol=None, max_rounds=30, runner=RayRunner(workers))[2])
+    one, two = min(timings[1]), min(timings[2])
+    detail = f"{1e3 * one:.0f} and {1e3 * two:.0f} ms a round"
+    return Target("Speed of two one-core workers, to one's", one / two, at_least=1.6, detail=detail)
+
+
+def cost_rows():
+    quadratic = mpfl.games.quadratic()
+    cases = {
+        "quadratic, C-PEARL-SVRG": (quadratic, METHOD, {"tol": None, "max_rounds": 2_000}),
+        "quadratic, default solver": (quadratic, None, {}),
+        f"{CROWD:,} players, default solver": (crowd(), None, {}),
+    }
+    for name, (game, method, settings) in cases.items():
+        result, start, seconds = timed_solve(game, method, runner="ray", **settings)
+        local, _, local_seconds = timed_solve(game, method, **settings)
+        payload = (result.bits_up + result.bits_down) / 8 / result.rounds / len(result.names)
+        timings = f"{1e3 * local_seconds:,.2f}", f"{1e3 * seconds:,.2f}", f"{start:.1f}"
+        yield name, *timings, result.rounds, f"{payload:.0f}", f"{largest_difference(result, local):.1e}"
+
+
+def main():
+    if not isolated():
+        sys.exit(NOT_ISOLATED)
+    first, second, *_ = cores = sorted(os.sched_getaffinity(0))
+    with on_one_core(first), local_cluster() as cluster:
+        with on_one_core(second):
+            add_node(cluster)
+        cluster.wait_for_nodes()
+        for thread in psutil.Process().threads():  # the driver may use any core
+            os.sched_setaffinity(thread.id, cores)
+        targets = [memory_target(), speed_target()]
+        columns = ["Game", "Local, ms a round", "Ray, ms a round", "Ray start, s", "Rounds", "Payload, B", "Difference"]
+        print_table("The cost of a round on two workers (bytes are for one player, both ways)", columns, cost_rows())
+    return report("Cluster", targets)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,175 @@
+"""The commands of a federation, each party a real process in a folder with only its own files."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import mpfl
+from mpfl.cli.app import app
+from tests.games.samples import template
+from tests.runners.grpc import processes
+
+GUIDE = Path(__file__).parents[2] / "docs/how-to/federation.md"
+PATIENCE = 600
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def set_up(spec, folder):
+    """The coordinator's folder and each player's, moved apart so that no path leads from one to another."""
+    dealt = mpfl.games.split(spec, folder / "dealt")
+    specs = [dealt.coordinator, *dealt.players.values()]
+    homes = [Path(shutil.move(Path(each).parent, folder / f"machine-{place}")) for place, each in enumerate(specs)]
+    assert run("credentials", "init", "--credentials", homes[0] / "credentials").exit_code == 0
+    for name, home in zip(dealt.players, homes[1:], strict=True):
+        own = home / "credentials"
+        assert run("credentials", "request", name, "--credentials", own).exit_code == 0
+        files = own / "player.csr", own / "player.crt"
+        assert run("credentials", "sign", name, *files, "--credentials", homes[0] / "credentials").exit_code == 0
+    return homes, Path(dealt.coordinator).name
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(home, *arguments):
+        started.append(processes.start(processes.command, home, *arguments))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def logged(home, pattern, process):
+    deadline = time.monotonic() + PATIENCE
+    while not ((home / "stderr").exists() and (found := re.search(pattern, (home / "stderr").read_text()))):
+        assert process.is_alive(), (home / "stderr").read_text()
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def federate(spec, folder, start):
+    """The coordinator's printed result, after checking that each player got its own part of it."""
+    (coordinator, *players), file = set_up(spec, folder)
+    server = start(coordinator, "serve", file, "--listen", "127.0.0.1:0", "--json", "--out", "out")
+    address = logged(coordinator, r"listening on (\S+) ", server)[1]
+    members = [start(home, "join", file, address, "--json", "--out", "out") for home in players]
+    for home, process in zip([*players, coordinator], [*members, server], strict=True):
+        process.join(PATIENCE)
+        assert process.exitcode == 0, (home / "stderr").read_text()
+    printed = json.loads((coordinator / "stdout").read_text())
+    for home, (name, x) in zip(players, printed["x"].items(), strict=True):
+        own = {"name": name, "x": x, "status": "converged", "rounds": printed["rounds"], "converged": True}
+        assert json.loads((home / "stdout").read_text()) == json.loads((home / "out/strategy.json").read_text()) == own
+    assert mpfl.load_result(coordinator / "out").rounds == printed["rounds"]
+    assert not list(coordinator.glob("credentials/checkpoints/*"))
+
+    local = mpfl.solve(mpfl.games.load(spec).game)
+    for name, x in zip(local.names, local.x, strict=True):
+        np.testing.assert_allclose(printed["x"][name], x, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(printed["multipliers"], local.multipliers, atol=1e-6)
+    return printed
+
+
+def test_four_hospitals(shared_data, tmp_path, start):
+    printed = federate(shared_data / "heart_disease/hospitals.toml", tmp_path, start)
+    for name, model in json.loads((shared_data / "heart_disease/expected.json").read_text())["x"].items():
+        np.testing.assert_allclose(printed["x"][name], model, atol=1e-6)
+
+
+def test_three_owners(shared_data, tmp_path, start):
+    printed = federate(shared_data / "rts_gmlc/areas.toml", tmp_path, start)
+    for name, output in json.loads((shared_data / "rts_gmlc/expected.json").read_text())["areas"][
+        "output_by_owner"
+    ].items():
+        np.testing.assert_allclose(np.sum(printed["x"][name], axis=0), output, rtol=1e-6)
+
+
+def test_vehicles_behind_a_feeder(tmp_path, start):
+    (tmp_path / "vehicles.csv").write_text("vehicle,arrival,departure,energy,rate\nvan,0,6,20,7\ncar,1,8,15,7\n")
+    (tmp_path / "base.csv").write_text("hour,load\n" + "".join(f"{hour},{10 + hour / 2}\n" for hour in range(24)))
+    keys = 'game = "charging"\nvehicles = "vehicles.csv"\nbase_load = "base.csv"\nprice_slope = 0.01\nwear = 0.01\n'
+    (tmp_path / "game.toml").write_text(keys + "feeder_limit = 22\n")
+    assert len(federate(tmp_path / "game.toml", tmp_path, start)["multipliers"]) == 24
+
+
+def test_a_python_game(tmp_path, start):
+    (tmp_path / "game.py").write_text(
+        re.search(r"```python\n(.*?)```", GUIDE.with_name("python-game.md").read_text(), re.S)[1]
+    )
+    (tmp_path / "alder.txt").write_text("8\n10\n")
+    (tmp_path / "birch.txt").write_text("5\n7\n")
+    printed = federate(tmp_path / "game.py", tmp_path, start)
+    np.testing.assert_allclose(list(printed["x"].values()), [[4.0], [1.0]], atol=1e-6)
+
+
+def test_errors_are_one_line_with_the_right_status(tmp_path, monkeypatch):
+    (coordinator, north, *_), file = set_up(template("personalized"), tmp_path)
+    monkeypatch.chdir(coordinator)
+    failures = {
+        ("serve", file, "--listen", "127.0.0.1:0", "--timeout", "0.2"): (
+            1,
+            "no answer from players 'north', 'harbour'",
+        ),
+        ("serve", file, "--listen", "localhost"): (2, "HOST:PORT"),
+        ("serve", file, "--timeout", "0"): (2, "positive number of seconds"),
+        ("serve", file, "--credentials", north / "credentials"): (2, "holds no authority"),
+        ("serve", file, "--method", "pearl-sgd", "--step-size", "theory", "--local-steps", "2"): (2, "whole game"),
+        ("join", file): (2, "holds no player's key"),
+        ("join", file, "--credentials", north / "credentials"): (2, "has nothing for north"),
+        ("credentials", "init"): (2, "holds an authority already"),
+        ("credentials", "remove", "south"): (2, "admits no player 'south'"),
+        ("credentials", "sign", "north", file, "answer"): (2, "not a certificate request"),
+    }
+    for arguments, (status, message) in failures.items():
+        failed = run(*arguments)
+        assert (failed.exit_code, failed.stdout) == (status, "")
+        assert re.fullmatch(f"Error: .*{message}.*", failed.stderr.splitlines()[-1])
+
+
+def test_help_imports_neither_jax_nor_grpc():
+    script = "import sys, mpfl.cli.federation; print({'jax', 'grpc', 'cryptography'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_guide_works_as_written(tmp_path):
+    page = GUIDE.read_text().replace("127.0.0.1:7361", free_address())
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    *walk_through, management = re.findall(r"```sh\n(.*?)```", page, re.S)
+    for name, script in zip(["coordinator", "player"], re.findall(r"```py\n(.*?)```", page, re.S), strict=True):
+        (tmp_path / f"{name}.py").write_text(script)
+    from_python = """
+        for name in north harbour valley; do (cd parties/players/$name && python ../../../player.py $name) & done
+        (cd parties/coordinator && python ../../coordinator.py)
+        wait
+    """
+    script = "".join([*walk_through, from_python, management])
+    done = subprocess.run(
+        ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Equilibrium found") == 2
+    assert done.stdout.count("converged [") == 3
+    assert "WARNING" not in "".join(line for line in done.stderr.splitlines() if "waiting for" not in line)
+    assert (tmp_path / "parties/players/north/out/models.csv").exists()
