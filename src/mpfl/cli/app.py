@@ -9,7 +9,7 @@ import platformdirs
 import typer
 from typer.core import TyperGroup
 
-from mpfl.cli import init, research, solve
+from mpfl.cli import federation, init, research, solve
 from mpfl.errors import InputError, MpflError
 from mpfl.games.text import printable
 
@@ -32,6 +32,7 @@ app = typer.Typer(cls=_PlainErrors, no_args_is_help=True, add_completion=False, 
 app.command()(solve.solve)
 app.command()(init.init)
 app.add_typer(research.app)
+app.add_typer(federation.app)
 
 
 def _print_version(asked: bool) -> None:
