@@ -111,7 +111,9 @@ def measure_apart(name: str, players: int) -> Run:
     process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as folder, process:
         process.submit(write_fleet, Path(folder), players).result()
-        return process.submit(measure, name, players, Path(folder)).result()
+        run = process.submit(measure, name, players, Path(folder)).result()
+    print(name, run, file=sys.stderr)
+    return run
 
 
 def targets(name: str, runs: list[Run]) -> list[Target]:
