@@ -86,8 +86,10 @@ def serve(
     from mpfl.runners.checkpoints import shelf_in
     from mpfl.runners.grpc.authority import Authority
     from mpfl.runners.grpc.coordinator import Coordinator
+    from mpfl.runners.remote.dispatch import compute_inline
     from mpfl.runners.solve import plan
 
+    compute_inline()
     with output.stdout_kept_clean(as_json), _logging_to_stderr():
         recipe = options.chosen_method(method, step_size, local_steps, batch_size, compressor, proximal)
         authority, source = Authority(credentials), open_source(game, {})
@@ -108,7 +110,9 @@ def serve(
         output.print_result(result, Summary(), f"A federation of {len(result.names):,} players")
         if out:
             typer.echo(printable(f"Saved in {out}."))
-    if checkpoint is None and result.status not in (Status.INTERRUPTED, Status.BUDGET_SPENT):
+    if result.status is Status.INTERRUPTED:
+        typer.echo("The players are waiting. Run the same command to resume.", err=True)
+    elif checkpoint is None and result.status is not Status.BUDGET_SPENT:
         shelf_in(folder).keep_only(set())
     raise typer.Exit(0 if succeeded(result) else 1)
 
@@ -140,7 +144,9 @@ def join(
     from mpfl.rounds.result import Status
     from mpfl.runners.grpc.identity import Identity
     from mpfl.runners.grpc.member import join as join_federation
+    from mpfl.runners.remote.dispatch import compute_inline
 
+    compute_inline()
     with output.stdout_kept_clean(as_json), _logging_to_stderr():
         name, source = Identity(credentials).name, open_source(game, {})
         if out:

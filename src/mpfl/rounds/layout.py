@@ -23,12 +23,17 @@ class Layout:
         places = channel.partition.places
         lengths = channel.partition.by_player(list(map(np.full, map(len, places), channel.lengths)))
         self._octets = Partition(lengths, places)
-        self._forms: list[tuple[list[Any], Any]] = list(map(jax.tree.flatten, channel.forms()))
+        first, *rest = forms = channel.forms()
+        self._sole = first if isinstance(first, jax.ShapeDtypeStruct) and not rest else None
+        """The form of a message, if it is one array and the same for all. Its bytes then need no rearranging."""
+        self._forms: list[tuple[list[Any], Any]] = list(map(jax.tree.flatten, forms))
         self._all_floats = all(jnp.issubdtype(leaf.dtype, np.floating) for leaves, _ in self._forms for leaf in leaves)
         self.offsets = [0, *accumulate(lengths.tolist())]
         """Where each player's message begins, and where the last one ends."""
 
     def pack(self, messages: "Messages") -> bytes:
+        if self._sole is not None:
+            return np.asarray(messages[0]).tobytes()
         matrices = []
         for places, cohort in zip(self._octets.places, messages, strict=True):
             leaves = [np.ascontiguousarray(leaf) for leaf in jax.tree.leaves(cohort)]
@@ -38,6 +43,8 @@ class Layout:
 
     def unpack(self, packed: bytes) -> "Messages":
         """The inverse of `pack`, for bytes of the right length."""
+        if self._sole is not None:
+            return (np.frombuffer(packed, self._sole.dtype).reshape(len(self.offsets) - 1, *self._sole.shape),)
         messages = []
         matrices = self._octets.split(np.frombuffer(packed, np.uint8))
         for matrix, (forms, structure) in zip(matrices, self._forms, strict=True):

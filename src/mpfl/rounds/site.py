@@ -110,7 +110,8 @@ class Site:
     def propose(self, round: int, control: Control | None) -> tuple[Parts, int]:
         """The uplink of a round, counted from 0, and the oracle calls that it took."""
         self.state, uplink, calls = self._propose(self.state, control, np.int64(round))
-        return to_numpy(uplink), int(calls)
+        uplink, calls = jax.tree.map(np.asarray, (uplink, calls))
+        return uplink, int(calls)
 
     def commit(self, round: int, control: Control | None, downlink: Parts) -> None:
         """Apply a round's downlink."""

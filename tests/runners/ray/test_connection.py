@@ -1,5 +1,6 @@
 """What the user is told when there is no cluster. None of these starts Ray."""
 
+import socket
 import sys
 
 import pytest
@@ -30,6 +31,14 @@ def test_without_a_cluster_it_says_how_to_start_one(use, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with pytest.raises(mpfl.InputError, match=r"ray start --head.*RAY_ADDRESS"):
         use()
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", Unconnected())
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(mpfl.InputError, match=r"cannot reach a Ray cluster at 127\.0\.0\.1:\d+: .*refused"):
+            mpfl.solve(trio(), runner=RayRunner(address=f"127.0.0.1:{reserved.getsockname()[1]}"))
 
 
 @pytest.mark.parametrize("settings", [{"workers": 0}, {"num_cpus": -1}, {"timeout": 0}])

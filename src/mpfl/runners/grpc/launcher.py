@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from mpfl.errors import InputError, MpflError
 from mpfl.files import atomic_write
 from mpfl.runners.grpc.member import join
+from mpfl.runners.remote.dispatch import compute_inline
 
 _MOST_RESTARTS = 3
 
@@ -84,6 +85,7 @@ def _write_failure(folder: Path, error: MpflError) -> None:
 
 def _play(name: str, address: str, folder: Path, part: bytes) -> None:
     logging.getLogger("mpfl").addHandler(logging.NullHandler())  # the coordinator's log says it all
+    compute_inline()
     try:
         join(address=address, **pickle.loads(part))
     except Exception as error:

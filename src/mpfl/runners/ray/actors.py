@@ -12,6 +12,7 @@ from mpfl.model.player import Player
 from mpfl.model.roster import Roster
 from mpfl.rounds.site import Site
 from mpfl.runners.remote import wire_pb2 as wire
+from mpfl.runners.remote.dispatch import compute_inline
 from mpfl.runners.remote.schema import ProtocolError
 from mpfl.runners.remote.worker import Worker
 
@@ -34,6 +35,7 @@ class SiteActor:
     """Builds its site at the first request, so that a fault in a player comes back as that request's error."""
 
     def __init__(self, assignment: Assignment) -> None:
+        compute_inline()
         self._assignment = assignment
         self._worker: Worker | None = None
 

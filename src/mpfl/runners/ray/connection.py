@@ -1,7 +1,9 @@
-"""Reaching the user's Ray cluster. mpfl never starts one."""
+"""Reaching the user's Ray cluster."""
 
 import logging
 import os
+import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,8 +26,10 @@ def connect(address: str | None = None) -> Any:
             "RAY_ADDRESS, or call ray.init() first"
         )
     try:
+        if direct := re.fullmatch(r"([\w.-]+):(\d{1,5})", address):  # Ray would retry a mistyped one for many minutes
+            socket.create_connection((direct[1], int(direct[2])), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Ray cluster at {address}: {_first_line(error)}") from error
     return ray
 
