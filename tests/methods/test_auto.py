@@ -103,6 +103,22 @@ def test_an_equilibrium_at_zero(x0):
     np.testing.assert_allclose(result.x, 0, atol=1e-11)
 
 
+@pytest.mark.parametrize("size", [1e-20, 1e12])
+def test_accuracy_is_relative_to_the_answer(size):
+    result = mpfl.solve(scalar_game(*[lambda x, y: (x + y / 2 - size) ** 2] * 2))
+    np.testing.assert_allclose(result.x, size / 1.5, rtol=1e-7)
+
+
+def test_a_market_that_most_of_a_thousand_firms_leave():
+    def loss(own, others, _, cost):
+        return (cost - 100 + own[0] + others[0]) * own[0]
+
+    costs = np.linspace(1, 20, 1000)
+    game = mpfl.Game([mpfl.Player(loss, np.zeros(1), None, {"cost": c}, mpfl.Box(0)) for c in costs], mpfl.Sum())
+    price = ((100 + np.cumsum(costs)) / np.arange(2, 1002)).min()
+    assert relative_error(mpfl.solve(game, max_rounds=600).x, np.maximum(price - costs, 0)) < 1e-6
+
+
 def test_a_matrix_game_matches_linear_programming():
     payoff = np.random.default_rng(3).standard_normal((6, 8))
     players = [

@@ -35,7 +35,9 @@ class Calibration:
         felt = columns > 0
         factors = np.where(felt, np.maximum(columns, 1e-6), np.median(columns[felt]) if felt.any() else 1.0)
         self.probes += 1
-        if factors.max() > _BALANCED_SPREAD * factors.min() and self.probes < _MOST_PROBES:
+        # In the very first round, players take an aggregate's unit to be 1 whatever the number of its terms.
+        misread = self.count == 0 and self.probes == 1 and aggregated_terms(roster) > _BALANCED_SPREAD
+        if (misread or factors.max() > _BALANCED_SPREAD * factors.min()) and self.probes < _MOST_PROBES:
             self._rescale(1 / factors)
             return False
 
@@ -88,6 +90,11 @@ class Calibration:
     def _rescale(self, factors: np.ndarray) -> None:
         scale = np.clip(self.units[: len(factors)] * factors, 1e-12, 1e12)
         self.units[: len(factors)] = scale / np.exp(np.log(scale).mean())
+
+
+def aggregated_terms(roster: Roster) -> float:
+    """The most variables, counted with their weights, that add up to one entry of what players observe."""
+    return max(1.0, float(roster.view.absolute().table(np.ones(roster.dimension)).max()))
 
 
 def _read_notes(roster: Roster, scale: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

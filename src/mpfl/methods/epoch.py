@@ -116,7 +116,7 @@ class Epoch:
             return self._tighten() if 0 < self.pull < 0.2 * self.gain and self.setbacks < 4 else None
         move, residual, doubt = self.history.extrapolate(self.distrust)
         step = move + self.mixing * residual
-        self.predicted = float(norm(residual)) * max(1.0, self.mixing * self.recent_gain) + doubt
+        self.predicted = float(norm(residual)) * max(1.0, self.mixing * self.gain) + doubt
         if (excess := float(norm(step)) / (_TRUSTED_GROWTH * self.longest)) > 1:
             step, self.predicted = step / excess, math.inf
         self.longest = max(self.longest, float(norm(step)))

@@ -17,7 +17,7 @@ from numpy.linalg import norm
 
 from mpfl.methods.accuracy import yardstick
 from mpfl.methods.anderson import Anderson, History
-from mpfl.methods.calibration import Calibration
+from mpfl.methods.calibration import Calibration, aggregated_terms
 from mpfl.methods.epoch import Epoch, Move, Reading
 from mpfl.methods.fallback import Fallback
 from mpfl.methods.local_work import Control, Mode
@@ -63,13 +63,14 @@ class _State:
     phase: Phase
     mode: Mode
     tol: float
+    damping_exponent: int
     landmark_length: float = math.inf
     first_size: float = 0.0
     peak: float = 0.0
-    damping_exponent: int = _FIRST_DAMPING_EXPONENT
     step_bits: int = 0
     retreats: int = 0
     settled: bool = False
+    stale: bool = False
     trouble: Trouble = Trouble.NONE
     undefined_at: int = -1
 
@@ -92,6 +93,8 @@ class Pilot:
             phase=Phase.CALIBRATE if steerable else Phase.ACCELERATE,
             mode=Mode.CALIBRATE if steerable else Mode.RESPOND,
             tol=tol or 0.0,
+            # Stiffness allows for all of an aggregate's terms moving together, which is rare after the first rounds.
+            damping_exponent=_FIRST_DAMPING_EXPONENT - round(math.log2(aggregated_terms(roster)) / 2),
         )
 
     @property
@@ -130,9 +133,9 @@ class Pilot:
         return self._state.prices + self._state.price_steps
 
     def tighten(self) -> None:
-        """Go on to a hundredth of the tolerance, the players not being content."""
+        """The players are not content: go on to a hundredth of the tolerance, in units measured afresh."""
         self._state.tol /= 100
-        self._state.settled = False
+        self._state.settled, self._state.stale = False, self._steerable
 
     def decide(self, x: np.ndarray, increments: Any, notes: Any) -> np.ndarray | None:
         """Take a round's messages, made at `x`. Returns the step to send, if any, and updates `control`."""
@@ -140,7 +143,9 @@ class Pilot:
         units = state.calibration.units.copy()
         state.peak, state.settled = max(state.peak, float(norm(x))), state.phase is Phase.REST
         move = None
-        if state.phase is Phase.CALIBRATE:
+        if state.stale:
+            state.phase, state.mode, state.stale, state.settled = Phase.CALIBRATE, Mode.CALIBRATE, False, False
+        elif state.phase is Phase.CALIBRATE:
             self._calibrate(point, notes)
         elif state.phase is not Phase.REST:
             price_steps = self._price_steps(point, increments)
@@ -193,7 +198,7 @@ class Pilot:
         state.retreats, state.first_size = 0, state.first_size or float(norm(reading.point)) + reading.length
         epoch.observe(reading)
 
-        size, scaled_size = self._sizes(reading.point)
+        size, scaled_size = self._sizes(reading.point, at_rest=False)
         damping = max(1.0, self.control.damping)
         if reading.length <= _ROUNDING * scaled_size / damping:
             state.phase, state.settled = Phase.REST, True
@@ -204,16 +209,16 @@ class Pilot:
         if self._drifts_for_ever(reading):
             return self._give_up(reading.point)
         noise = min(_NOISE, state.tol or _NOISE) / damping
-        if epoch.idle > 5 and epoch.best_length <= noise * self._sizes(epoch.best)[1]:
+        if epoch.idle > 5 and epoch.best_length <= noise * self._sizes(epoch.best, at_rest=True)[1]:
             state.phase = Phase.REST
             return Move(epoch.best - reading.point)
         return epoch.next_move() or self._end_epoch(reading.point)
 
-    def _sizes(self, point: np.ndarray) -> tuple[float, float]:
+    def _sizes(self, point: np.ndarray, at_rest: bool) -> tuple[float, float]:
         """What errors are relative to, in the game's units and in calibrated ones. Prices can grow, so do not count."""
         scaled = point[: self._size]
         length = float(norm(scaled * self.scale))
-        size = yardstick(length, self._state.peak)
+        size = yardstick(length, self._state.peak, at_rest)
         return size, float(norm(scaled)) if size == length else size / self.scale.max()
 
     def _is_accurate(self, reading: Reading, size: float, scaled_size: float) -> bool:

@@ -11,7 +11,7 @@ from mpfl.methods.responder import Responder
 from mpfl.model import randomness
 from mpfl.model.group import Group
 
-_OWN = 1 / 32
+_LEAST_COUPLING = 1 / 32
 
 
 class Memory(NamedTuple):
@@ -70,7 +70,7 @@ class ProximalResponse(LocalWork):
         if control.mode is Mode.RESPOND and situation.tolls is None:
             # Only the coupling needs damping. The less that own curvature adds, the sooner flat directions are solved.
             coupling = np.sqrt(np.maximum(memory.stiffness**2 - memory.curvature**2, 0.0))
-            weight = control.damping * np.maximum(coupling, _OWN * memory.stiffness)
+            weight = control.damping * np.maximum(coupling, _LEAST_COUPLING * memory.stiffness)
         problem = Problem(others, linear + tolls, x, weight, x, memory.curvature + weight)
         solution, solve_calls = prepared.minimise(problem)
         return Proposal(solution.y, note, memory, calls + correction_calls + solve_calls)

@@ -208,6 +208,6 @@ def _require_equal_shapes(choice: Observation, names: Sequence[str], shapes: Seq
         if summed.shapes != expected.shapes:
             hint = ". If they differ in their number of units, use axis=0" if isinstance(choice, Sum) else ""
             raise InputError(
-                f"{type(choice).__name__} cannot add the strategy of player {names[index]!r}, of shape {shapes[index]}, "
-                f"to that of player {names[0]!r}, of shape {shapes[0]}{hint}"
+                f"{type(choice).__name__} cannot add the strategy of player {names[index]!r}, of shape "
+                f"{shapes[index]}, to that of player {names[0]!r}, of shape {shapes[0]}{hint}"
             )

@@ -20,8 +20,8 @@ def explain(
             return f"interrupted after {rounds:,} rounds"
         case Status.DIVERGED if pilot is not None and pilot.undefined_at is not None:
             return (
-                f"diverged at round {rounds:,}: the loss of player {roster.owner(pilot.undefined_at)!r} or its gradient "
-                "is not finite. Start where it is, and give the player a constraint set that keeps it so"
+                f"diverged at round {rounds:,}: the loss of player {roster.owner(pilot.undefined_at)!r} or its "
+                "gradient is not finite. Start where it is finite, and give the player a set that keeps it so"
             )
         case Status.DIVERGED if tunable:
             return (
@@ -53,12 +53,13 @@ def explain(
             advice = "the step size may be too small, or " if tunable else ""
             return (
                 f"the run came to rest after {rounds:,} rounds, but this is not a best response {_for_whom(check)}: "
-                f"{advice}it may be a maximum, a saddle or a poor local minimum of that loss. Try another start"
+                f"{advice}it may be a maximum, a saddle or a poor local minimum of that loss, or the loss may be "
+                "unbounded below. Try another start"
             )
         case Status.STALLED:
             return (
-                f"stalled after {rounds:,} rounds{_unmet(check)}. The game may have no equilibrium, may not be monotone "
-                "or smooth, or may be too ill-conditioned for this tol. Try another start or a larger tol"
+                f"stalled after {rounds:,} rounds{_unmet(check)}. The game may have no equilibrium, may not be "
+                "monotone or smooth, or may be too ill-conditioned for this tol. Try another start or a larger tol"
             )
     residual = history["residual"]
     quarter = max(1, rounds // 4)
