@@ -13,6 +13,7 @@ from scipy.optimize import LinearConstraint
 from scipy.special import expit
 
 import mpfl
+from benchmarks.known import affine_loss
 
 # A short menu of shapes, so that hundreds of games share their compilations.
 LAYOUTS = {
@@ -45,14 +46,10 @@ class Generated:
         return max(np.linalg.norm((x - answer) / units) / np.linalg.norm(answer / units) for units in (1, self.units))
 
 
-def _affine_loss(own, others, sample, own_block, cross, linear):
-    return own @ (0.5 * own_block @ own + cross @ others + linear)
-
-
 def _nonlinear_loss(own, others, sample, own_block, cross, linear, own_features, other_features, shift, weights):
     features = own_features @ own + other_features @ others + shift
     potential = weights[0] * jnp.logaddexp(0.0, features).sum() + weights[1] * (features**4).sum() / 4
-    return _affine_loss(own, others, sample, own_block, cross, linear) + potential
+    return affine_loss(own, others, sample, own_block, cross, linear) + potential
 
 
 def generate(seed):
@@ -147,7 +144,7 @@ def _draw(rng, traits, sizes):
             "box": mpfl.Box(lower[own], upper[own]),
             "total": mpfl.FixedTotal(lower[own], upper[own], answer[own].sum()),
         }.get(traits["sets"])
-        loss = _nonlinear_loss if traits["nonlinear"] else _affine_loss
+        loss = _nonlinear_loss if traits["nonlinear"] else affine_loss
         return mpfl.Player(loss, start[own], params=params, constraint=constraint)
 
     values = matrix @ answer

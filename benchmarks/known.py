@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-from scipy.optimize import LinearConstraint
 
 import mpfl
 
@@ -36,7 +35,7 @@ def solve_system(game, system):
     return np.split(np.linalg.solve(jacobian, -offset), len(game.players))
 
 
-def _affine_loss(own, others, sample, own_block, cross, linear):
+def affine_loss(own, others, sample, own_block, cross, linear):
     return own @ (0.5 * own_block @ own + cross @ others + linear)
 
 
@@ -46,35 +45,50 @@ def _isoelastic_loss(own, others, sample, c, K, beta, dbar, gamma):
     return cost - output * (dbar / (output + others.sum())) ** (1 / gamma)
 
 
+def published_entries():
+    """The games from the literature by name, or none where the shared data is absent."""
+    path = SHARED_DATA / "published_games.json"
+    return {entry["name"]: entry for entry in json.loads(path.read_text())["games"]} if path.exists() else {}
+
+
 def published_games():
-    """For each game from the literature, by name: the game, its equilibrium and its multipliers."""
-    entries = json.loads((SHARED_DATA / "published_games.json").read_text())["games"]
-    return {
-        entry["name"]: (_published(entry), np.array(entry["x"]), np.array(entry["multipliers"])) for entry in entries
-    }
+    """For each of them: the game, its equilibrium and its multipliers."""
+    entries = published_entries().items()
+    return {name: (published_game(each), np.array(each["x"]), np.array(each["multipliers"])) for name, each in entries}
 
 
-def _published(entry):
+def published_bounds(entry):
+    return [
+        np.array([sign * np.inf if bound is None else bound for bound in entry["bounds"][side]], dtype=float)
+        for side, sign in (("lower", -1), ("upper", 1))
+    ]
+
+
+def published_losses(entry):
+    """Each player's loss and params."""
+    given = {name: np.array(value, dtype=float) for name, value in entry["parameters"].items()}
     owners = np.repeat(np.arange(len(entry["sizes"])), entry["sizes"])
-    given = {name: np.array(value) for name, value in entry["parameters"].items()}
-    lower = np.array([-np.inf if bound is None else bound for bound in entry["bounds"]["lower"]], dtype=float)
-    upper = np.array([np.inf if bound is None else bound for bound in entry["bounds"]["upper"]], dtype=float)
-
-    def player(index):
+    for index in range(len(entry["sizes"])):
         own = owners == index
         if entry["family"] == "affine":
-            rows = given["M"][own].astype(float)
-            loss, params = _affine_loss, {"own_block": rows[:, own], "cross": rows[:, ~own], "linear": given["q"][own]}
+            rows = given["M"][own]
+            yield affine_loss, {"own_block": rows[:, own], "cross": rows[:, ~own], "linear": given["q"][own]}
         else:
-            loss, params = (
+            yield (
                 _isoelastic_loss,
                 {name: float(value[index] if value.ndim else value) for name, value in given.items()},
             )
-        start = np.array(entry["x0"], dtype=float)[own]
-        return mpfl.Player(loss, start, params=params, constraint=mpfl.Box(lower[own], upper[own]))
 
-    shared = entry["shared"]
-    return mpfl.Game(
-        map(player, range(len(entry["sizes"]))),
-        shared=LinearConstraint(shared["A"], ub=shared["b"]) if shared["b"] else None,
-    )
+
+def published_game(entry):
+    vectors = np.array(entry["x0"], dtype=float), *published_bounds(entry)
+    blocks = (np.split(vector, np.cumsum(entry["sizes"])[:-1]) for vector in vectors)
+    players = [
+        mpfl.Player(loss, start, params=params, constraint=mpfl.Box(lower, upper))
+        for (loss, params), start, lower, upper in zip(published_losses(entry), *blocks, strict=True)
+    ]
+    if not entry["shared"]["b"]:
+        return mpfl.Game(players)
+    from scipy.optimize import LinearConstraint
+
+    return mpfl.Game(players, shared=LinearConstraint(entry["shared"]["A"], ub=entry["shared"]["b"]))
