@@ -37,7 +37,8 @@ def check_equilibrium(
     """
     roster = game.roster
     if isinstance(x, Result):
-        x, multipliers = x.x, x.multipliers if multipliers is None else multipliers
+        multipliers = x.multipliers if multipliers is None else multipliers
+        x = x.x
     joint = roster.ravel(x)
     start = roster.ravel([player.x0 for player in game.players], "x0")
     size = yardstick(float(np.linalg.norm(joint)), float(max(np.linalg.norm(joint), np.linalg.norm(start))))

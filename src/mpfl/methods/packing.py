@@ -39,7 +39,7 @@ def _blocks(values: Array, size: int) -> Array:
 
 
 @cache
-def _overlaps(target: int, source: int) -> list[tuple[np.ndarray, ...]]:
+def _overlaps(target: int, source: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """How a block's `target`-bit fields are put together from its `source`-bit ones, a layer at a time.
 
     A layer gives, for each target field: a source field that overlaps it, and its shifts to the left and right.

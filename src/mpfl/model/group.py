@@ -128,7 +128,8 @@ class _Tracer:
 
     def member(self, index: int, player: Player) -> Group:
         shape = self.roster.shapes[index]
-        sampler, table, samples = None, (), 0
+        table: tuple[np.ndarray, ...] = ()
+        sampler, samples = None, 0
         data = player.data
         if isinstance(data, Loader):
             with _blaming("its loader failed"):
@@ -164,7 +165,7 @@ class _Tracer:
 
     def _table(self, data: PyTree) -> tuple[tuple[np.ndarray, ...], Any, int]:
         leaves, structure = flatten(data)
-        table = []
+        table: list[np.ndarray] = []
         for place, leaf in enumerate(leaves):
             array, finite = self._array(leaf)
             if array.ndim == 0 or len(array) == 0:
@@ -196,7 +197,7 @@ class _Tracer:
         def traced(is_variable: Callable[[Any], bool]) -> Routine:
             values = [self._array(leaf)[0] for leaf in leaves if is_variable(leaf)]
             statics = {place: leaf for place, leaf in enumerate(leaves) if not is_variable(leaf)}
-            forms = tuple((value.shape, value.dtype) for value in [*sample, *values])
+            forms = (*sample, *((value.shape, value.dtype) for value in values))
             fixed = tuple((place, leaf if isinstance(leaf, int | str) else id(leaf)) for place, leaf in statics.items())
 
             def flat_loss(own: Array, others: Array, *rest: Array) -> list[Array]:

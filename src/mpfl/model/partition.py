@@ -57,7 +57,7 @@ class Partition(Part):
         """Put one value per member of each class into player order."""
         return np.concatenate(values)[np.argsort(np.concatenate(self.places))]
 
-    def join_rows(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
+    def join_rows(self, matrices: Sequence[Array]) -> np.ndarray:
         """Like `join`, for matrices of any width."""
         if len(matrices) == 1:
             return matrices[0].reshape(-1)

@@ -8,7 +8,7 @@ instead of once a step. And a function can be seen to be affine in an argument.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -204,7 +204,7 @@ class _Recorder:
         def slot_of(atom: Any) -> int:
             if not isinstance(atom, core.Literal):
                 return slots[atom]
-            value = np.asarray(atom.val, atom.aval.dtype)
+            value = np.asarray(atom.val, cast(Any, atom.aval).dtype)
             return self.constant(value if value.ndim else Literal(value.item(), value.dtype))
 
         for equation in jaxpr.eqns:
