@@ -3,6 +3,7 @@
 import shutil
 import socket
 import stat
+import threading
 from datetime import UTC, datetime, timedelta
 
 import grpc
@@ -133,6 +134,27 @@ def test_a_player_who_is_removed_during_a_run_is_dropped_and_named(federate):
         assert "birch" in missing.value.players
         with pytest.raises(mpfl.InputError, match="removed from the federation"):
             outcomes[1].result(PATIENCE)
+
+
+def test_a_stolen_key_that_holds_a_stream_in_silence_gives_way_to_the_new_one(federate, tmp_path, undisturbed):
+    federation, asked, released = federate(trio()), threading.Event(), threading.Event()
+
+    def keep_silent(member, request):
+        asked.set()
+        released.wait(PATIENCE)
+        return member.honest_answer(request)
+
+    def replace_the_key():
+        asked.wait(PATIENCE)
+        federation.join("birch", credentials=enrol(federation.authority, "birch", tmp_path / "new", replace=True))
+
+    with federation.coordinator(METHOD, **FEW) as coordinator:
+        thief = federation.join("birch", tamper=keep_silent)
+        federation.join("alder"), federation.join("cedar"), in_thread(replace_the_key)
+        assert_same_run(coordinator.run(), undisturbed, 1e-12)
+        released.set()
+        with pytest.raises(mpfl.InputError, match="replaced by a newer one"):
+            thief.result(PATIENCE)
 
 
 def test_signing_guards_names_and_keys(tmp_path):

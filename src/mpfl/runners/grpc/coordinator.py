@@ -103,7 +103,7 @@ class Coordinator:
         sites = [range(player, player + 1) for player in range(len(self._job.roster))]
         players = RemotePlayers(self._server, sites, self.hub)
         try:
-            players.fingerprints()  # waits for everyone now, while one Ctrl-C still ends the wait
+            self.hub.gather()  # before the run begins, so that one Ctrl-C still ends the wait
             with jax.enable_x64(True):
                 result = self._job.drive(Engine(self._server, players), "grpc", self._checkpoints)
         except PlayerMissing as missing:

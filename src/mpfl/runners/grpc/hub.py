@@ -4,7 +4,7 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -53,9 +53,11 @@ class _Line:
 
     site: int
     certificate: x509.Certificate
+    context: grpc.ServicerContext
     outbox: SimpleQueue[bytes | _Notice | _Ending] = field(default_factory=SimpleQueue)
     dismissed: bool = False
     """Whether it is the coordinator who ends it."""
+    ended: bool = False
 
 
 class Hub:
@@ -87,7 +89,7 @@ class Hub:
         self._events: SimpleQueue[tuple[_Line, bytes | bool] | Exception] = SimpleQueue()
         """A line with a reply, or with whether it is open, or else an error that is to end the run."""
         self._lines: dict[int, _Line] = {}
-        self._seated: set[int] = set()
+        self._seats: dict[int, _Line] = {}
         self._seating = threading.Lock()
         self._last_heard: dict[int, str] = {}
         self._review_due, self._over = 0.0, False
@@ -117,11 +119,22 @@ class Hub:
         self.address = f"{host}:{port}"
         self._server.start()
 
-    def exchange(self, requests: dict[int, bytes]) -> dict[int, bytes]:
+    def gather(self) -> None:
+        """Wait until every player has joined."""
+        self.exchange(dict.fromkeys(range(len(self._names))))
+
+    def exchange(self, requests: Mapping[int, bytes | None]) -> dict[int, bytes]:
+        """A request is sent again on each new stream until it is answered. `None` asks only for a stream."""
         replies: dict[int, bytes] = {}
-        for site, request in requests.items():
-            if site in self._lines:
+
+        def send(site: int) -> None:
+            if (request := requests[site]) is None:
+                replies[site] = b""
+            else:
                 self._lines[site].outbox.put(request)
+
+        for site in requests.keys() & self._lines.keys():
+            send(site)
         began = time.monotonic()
         notice_due = began + _NOTICE_SECONDS
         while len(replies) < len(requests):
@@ -141,12 +154,12 @@ class Hub:
             if isinstance(event, Exception):
                 raise event
             line, news = event
-            if news is True:
+            if news is True and not line.ended:
                 self._lines[line.site] = line
                 if line.site in requests and line.site not in replies:
-                    line.outbox.put(requests[line.site])
+                    send(line.site)
             elif self._lines.get(line.site) is line:
-                if news is False:
+                if isinstance(news, bool):
                     del self._lines[line.site]
                 elif line.site in requests:
                     replies[line.site] = news
@@ -231,12 +244,16 @@ class Hub:
         site = self._sites[name]
         if objection := self._authority.objection(certificate):
             self._turn_away(name, context, grpc.StatusCode.PERMISSION_DENIED, objection)
+        line = _Line(site, certificate, context)
         with self._seating:
-            taken = site in self._seated
-            self._seated.add(site)
-        if taken:
+            holder = self._seats.get(site)
+            if holder is None or holder.certificate != certificate:
+                self._seats[site] = line
+        if holder is not None and holder.certificate == certificate:
             self._turn_away(name, context, grpc.StatusCode.ALREADY_EXISTS, "it is connected already")
-        line = _Line(site, certificate)
+        if holder is not None:  # with a certificate that is void now, and it may never read or answer again
+            holder.dismissed = True
+            holder.context.cancel()
         if not context.add_callback(lambda: self._vacate(line)):
             self._vacate(line)
         return line
@@ -264,6 +281,7 @@ class Hub:
 
     def _vacate(self, line: _Line) -> None:
         """Called when a stream has ended, however."""
+        line.ended = True
         if not (line.dismissed or self._over):
             # gRPC ends a stream with too long a message just as it ends a broken one.
             gone = f"its connection broke, or it sent more than the limit of {self._limit:,} bytes"
@@ -272,4 +290,5 @@ class Hub:
         line.outbox.put(_Ending(grpc.StatusCode.CANCELLED, "the stream has ended"))
         self._events.put((line, False))
         with self._seating:
-            self._seated.discard(line.site)
+            if self._seats.get(line.site) is line:
+                del self._seats[line.site]
