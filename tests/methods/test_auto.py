@@ -59,7 +59,7 @@ def test_published_games_with_their_multipliers():
         np.testing.assert_allclose(result.multipliers, multipliers, rtol=1e-6, atol=1e-9)
 
 
-@pytest.mark.parametrize("seed", range(2000, 2016))
+@pytest.mark.parametrize("seed", [747, *range(2000, 2015)])
 def test_generated_games(seed):
     generated = generate(seed)
     result = mpfl.solve(generated.game)

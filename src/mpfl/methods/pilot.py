@@ -29,6 +29,7 @@ _ROUNDING, _NOISE = 1e-15, 1e-12
 """Relative residuals: one that cannot fall further, and one that is put down to rounding if it will not."""
 _MOST_MAGNIFICATION = 1e6
 """Beyond this, a direction in which the residual does not change is taken to lie within a set of equilibria."""
+_SMALL_PLAYERS_SLACK = 30.0
 _ENDLESS_DRIFT = 1e10
 _MOST_RETREATS = 30
 
@@ -226,6 +227,11 @@ class Pilot:
         epoch, allowed = self._state.epoch, self._state.tol * np.array([scaled_size, size])
         if reading.length > min(allowed[0], epoch.first_length / 10) or epoch.rounds < 3 or epoch.history.count < 2:
             return False
+        # A player whose strategy is small, though not zero, needs digits of its own.
+        squares = np.add.reduceat(reading.point[: self._size] ** 2, self._roster.starts)
+        shares = np.sqrt(squares * self._size / self._roster.sizes)
+        smallest = shares.min(where=shares > 10 * allowed[0], initial=scaled_size)
+        allowed[0] = min(allowed[0], _SMALL_PLAYERS_SLACK * self._state.tol * smallest)
         weights = np.concatenate([self.scale, np.zeros_like(self._state.prices)])
         lengths = np.array([reading.length, norm(reading.residual * weights)])
         errors = epoch.history.magnification(epoch.pull, weights) * reading.length
