@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: example install test lint docs bench
+.PHONY: example install test lint docs command-reference bench
 
 example: $(VENV)/installed
 	$(BIN)/mpfl solve examples/market/market.toml
@@ -20,6 +20,10 @@ lint: $(VENV)/installed-dev
 
 docs: $(VENV)/installed-dev
 	$(BIN)/mkdocs build --strict
+
+PAGE ?= docs/reference/command.md
+command-reference:
+	$(BIN)/typer mpfl.cli.app utils docs --name mpfl --title 'The command' --output $(PAGE)
 
 bench: $(VENV)/installed-dev
 	$(BIN)/pip install --quiet --group bench
