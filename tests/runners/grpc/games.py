@@ -1,5 +1,8 @@
 """Small games that between them use every kind of message."""
 
+from collections.abc import Callable
+
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import LinearConstraint
@@ -24,6 +27,37 @@ def trio(observe=None, *, sizes=(4, 4, 4), shared=False, shift=0.0):
     ]
     limit = LinearConstraint(np.ones((1, sum(sizes))), -np.inf, 3.0) if shared else None
     return mpfl.Game(players, observe, limit)
+
+
+def networks():
+    """A game and a method with Equinox classes that no other process can import, as those of a script or a notebook."""
+
+    class Network(eqx.Module):
+        weights: np.ndarray
+        activation: Callable
+        gain: float = eqx.field(static=True, default=2.0)
+
+        def __call__(self, row):
+            return self.gain * self.activation(self.weights) @ row
+
+    class Scaled(mpfl.Compressor):
+        factor: float
+
+        def encode(self, vector, key):
+            return (self.factor * vector).astype(np.float32)
+
+        def decode(self, message, key, dimension):
+            return message.astype(np.float64) / self.factor
+
+        def omega(self, dimension):
+            return 0.0
+
+    def loss(own, others, row):
+        return (own(row) - 1 - 0.1 * others.sum()) ** 2
+
+    tables = np.random.default_rng(0).standard_normal((2, 10, 3))
+    game = mpfl.Game([mpfl.Player(loss, Network(np.zeros(3), jnp.tanh), table) for table in tables])
+    return game, mpfl.c_pearl_sgd(0.02, 2, compressor=Scaled(4.0))
 
 
 def chain():

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import mpfl
-from tests.runners.grpc.games import assert_same_run
+from tests.runners.grpc.games import assert_same_run, networks
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +51,12 @@ def test_closures_loaders_and_unimportable_modules_run_and_a_killed_player_comes
     np.testing.assert_allclose(result.x[0], np.array([3.0, 4.0]) / (1 + weight / 2), rtol=1e-6)
     np.testing.assert_allclose(result.x[1]["w"], -weight * result.x[0], rtol=1e-6)
     assert sorted(path.name for path in (tmp_path / "run").iterdir())[-2:] == ["player-0", "player-1"]
+
+
+def test_equinox_classes_of_a_script_reach_the_players():
+    remote, local = (mpfl.solve(*networks(), tol=None, max_rounds=5, runner=runner) for runner in ("grpc", "local"))
+    assert np.abs(local.x[1].weights).min() > 0
+    np.testing.assert_allclose(remote.x[1].weights, local.x[1].weights, atol=1e-6)
 
 
 def test_a_player_with_a_million_parameters():

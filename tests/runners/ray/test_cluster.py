@@ -15,14 +15,16 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import mpfl
 from mpfl.analysis.sweep import sweep
+from mpfl.cli.app import app
 from mpfl.runners.ray.actors import Actors
 from mpfl.runners.ray.runner import RayRunner
 from mpfl.runners.ray.tasks import map_unordered
 from mpfl.runners.solve import plan
-from tests.runners.grpc.games import assert_same_run, chain, trio
+from tests.runners.grpc.games import assert_same_run, chain, networks, trio
 from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
 
 pytestmark = [
@@ -43,7 +45,7 @@ def head():
 @pytest.fixture
 def cluster(head):
     if not head.worker_nodes:
-        add_node(head)
+        add_node(head, num_gpus=1)  # which Ray only counts, so none need be there
         head.wait_for_nodes()
     return head
 
@@ -110,8 +112,26 @@ def test_a_fault_in_a_player_and_a_lack_of_room_are_plain_errors(cluster):
     broken = mpfl.Player(lambda own, others, row: own @ row, np.zeros(2), mpfl.Loader(lambda: np.load("absent.npy")))
     with pytest.raises(mpfl.InputError, match=r"^player 'player-0': its loader failed: FileNotFoundError"):
         mpfl.solve(mpfl.Game([broken]), runner="ray")
-    with pytest.raises(mpfl.MpflError, match=r"did not start 1 of 1 workers .*'num_gpus': 1"):
-        mpfl.solve(trio(), runner=RayRunner(num_gpus=1, timeout=1))
+    with pytest.raises(mpfl.MpflError, match=r"did not start 1 of 1 workers .*'num_gpus': 2"):
+        mpfl.solve(trio(), runner=RayRunner(num_gpus=2, timeout=1))
+
+
+def test_a_worker_gets_its_gpu_a_scripts_classes_and_objects_from_the_store(cluster):
+    import ray
+
+    plain, method = networks()
+
+    def fetching(stored):
+        def load():
+            assert ray.get_gpu_ids()
+            return ray.get(stored)
+
+        return mpfl.Loader(load)
+
+    game = mpfl.Game(replace(player, data=fetching(ray.put(player.data))) for player in plain.players)
+    remote = mpfl.solve(game, method, tol=None, max_rounds=5, runner=RayRunner(num_gpus=1))
+    assert remote.transport["workers"] == 1
+    np.testing.assert_allclose(remote.x[1].weights, mpfl.solve(plain, method, tol=None, max_rounds=5).x[1].weights)
 
 
 def test_a_sweep_returns_the_local_table_although_a_node_dies(cluster, tmp_path, monkeypatch):
@@ -134,6 +154,13 @@ def test_a_sweep_returns_the_local_table_although_a_node_dies(cluster, tmp_path,
     spread = sweep(game, SVRG, runner="ray", checkpoint=tmp_path, **GRID)
     assert (spread.resumed, len(saved)) == (1, 4)
     pd.testing.assert_frame_equal(spread.table, local.table)
+
+
+def test_compare_prints_the_same_from_the_cluster(cluster):
+    command = "compare quadratic --json --method pearl-svrg --step-size 1e-3 --seeds 1 --max-rounds 20 --runner"
+    local, spread = (CliRunner().invoke(app, [*command.split(), runner]) for runner in ("local", "ray"))
+    assert (local.exit_code, spread.exit_code) == (0, 0)
+    assert json.loads(spread.stdout) == json.loads(local.stdout)
 
 
 def test_tasks_outlive_their_workers_and_end_with_their_generator(cluster, tmp_path):

@@ -25,6 +25,7 @@ from mpfl.runners.grpc.hub import Hub
 from mpfl.runners.grpc.identity import request_certificate
 from mpfl.runners.grpc.launcher import Orders, read_failure
 from mpfl.runners.job import Job, Runner
+from mpfl.runners.portable import Portable
 
 MOST_PLAYERS = 128  # each is a process that holds JAX
 
@@ -76,7 +77,7 @@ def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> dict[str
                 "private_seed": int(job.seed),
             }
             try:
-                parts[name] = cloudpickle.dumps(arguments)
+                parts[name] = pickle.dumps(Portable(arguments, cloudpickle))
             except (pickle.PicklingError, TypeError, NotImplementedError) as error:
                 raise InputError(f"player {name!r} cannot be handed to another process: {error}") from error
     return parts

@@ -11,6 +11,7 @@ from mpfl.methods.method import Method
 from mpfl.model.player import Player
 from mpfl.model.roster import Roster
 from mpfl.rounds.site import Site
+from mpfl.runners.portable import Portable
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.dispatch import compute_inline
 from mpfl.runners.remote.schema import ProtocolError
@@ -62,7 +63,7 @@ class Actors:
     def __init__(self, ray: Any, assignments: list[Assignment], options: dict[str, Any], timeout: float) -> None:
         self._ray, self._options, self._timeout = ray, options, timeout
         try:
-            self._assignments = [ray.put(assignment) for assignment in assignments]
+            self._assignments = [ray.put(Portable(assignment, ray.cloudpickle)) for assignment in assignments]
         except TypeError as error:
             raise InputError(
                 f"the players cannot be sent to the cluster: {str(error).partition(chr(10))[0]}"

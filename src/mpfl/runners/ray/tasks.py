@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
+from mpfl.runners.portable import Portable
 from mpfl.runners.ray.connection import connect, plain_errors
 
 Shared = TypeVar("Shared")
@@ -20,12 +21,12 @@ def map_unordered(
     `shared` enters the object store once. A task whose worker or node is killed runs again, so `function` must be pure.
     """
     ray = connect(address)
-    task, stored = ray.remote(max_retries=_RETRIES)(_call), ray.put((function, shared))
+    task, stored = ray.remote(max_retries=_RETRIES)(_call), ray.put(Portable((function, shared), ray.cloudpickle))
     indices: dict[Any, int] = {}
     try:
         with plain_errors():
             for index, item in enumerate(items):
-                indices[task.remote(stored, item)] = index
+                indices[task.remote(stored, Portable(item, ray.cloudpickle))] = index
             while indices:
                 [finished], _ = ray.wait(list(indices))
                 yield indices.pop(finished), ray.get(finished)

@@ -1,0 +1,51 @@
+"""Pickling a game for processes of our own: a rehearsal's children, or Ray's workers.
+
+Cloudpickle alone breaks Equinox modules, which strategies and methods may be, in the two ways that are mended here.
+"""
+
+import dataclasses
+import io
+import pickle
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from mpfl.model.shape import Shape
+
+
+class Portable:
+    """Is pickled as `content` is by `cloudpickle`, the library or Ray's copy of it, and unpickles as that content."""
+
+    def __init__(self, content: Any, cloudpickle: ModuleType) -> None:
+        self._content, self._cloudpickle = content, cloudpickle
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _pickler(self._cloudpickle)(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self._content)
+        return pickle.loads, (file.getvalue(),)
+
+
+@cache
+def _pickler(cloudpickle: Any) -> Any:
+    class Pickler(cloudpickle.CloudPickler):
+        def reducer_override(self, item: Any) -> Any:
+            if type(item) is Shape and not jax.tree_util.treedef_is_leaf(item.structure):
+                # A module's tree structure holds a sentinel, which a copy does not stand for.
+                return Shape.of, (item.unravel(np.zeros(item.size)),)
+            reduced = super().reducer_override(item)
+            if reduced is not NotImplemented and isinstance(item, type) and issubclass(item, eqx.Module):
+                # Cloudpickle fills a class in after making it, but Equinox reads the fields at the making.
+                fields = {field.name: dict(field.metadata) for field in dataclasses.fields(item)}
+                return _module_class, (item.__name__, item.__bases__, fields), *reduced[2:]
+            return reduced
+
+    return Pickler
+
+
+def _module_class(name: str, bases: tuple[type, ...], fields: dict[str, dict[str, Any]]) -> type:
+    declared = {field: dataclasses.field(metadata=metadata, kw_only=True) for field, metadata in fields.items()}
+    metaclass: Any = type(eqx.Module)
+    return metaclass(name, bases, {"__annotations__": dict.fromkeys(fields, Any), **declared})
