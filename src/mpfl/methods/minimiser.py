@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array
+from mpfl.model.constraints import Box
 from mpfl.model.group import Group
 from mpfl.model.objective import Objective
 
@@ -67,13 +68,17 @@ def _minimise(member: Group, problem: Problem) -> Solution:
     def iterate(search: _Search) -> _Search:
         # The first pass has step 0, and so only evaluates the start: one copy of the loss compiles sooner than two.
         first = search.evaluations == 0
-        y = member.project(search.y - search.step * search.gradient / metric, metric)
+        unprojected = search.y - search.step * search.gradient / metric
+        y = member.project(unprojected, metric)
         value, gradient = objective.value_and_gradient(y)
         value += problem.linear @ y
         gradient += problem.linear + problem.weight * (y - problem.center)
 
         move = y - search.y
         length, descent, ascent = move @ (metric * move), move @ search.gradient, move @ gradient
+        # A projected step descends by at least length/step. Rounding across the set's boundary can hide that.
+        hidden = jnp.where(first, 0.0, jnp.maximum(descent + length / search.step, 0.0))
+        descent, ascent = descent - hidden, ascent - hidden
         measured = value - search.value + (problem.weight * move) @ ((y + search.y) / 2 - problem.center)
         # Near the minimum, a difference of values drowns in rounding long before the trapezoid rule does.
         drowned = jnp.abs(descent) < 1e-7 * (jnp.abs(value) + y @ (metric * y))
@@ -89,7 +94,10 @@ def _minimise(member: Group, problem: Problem) -> Solution:
         counts = accepted & ~first
         slope = jnp.where(counts, jnp.sqrt(length) / jnp.minimum(search.step, 1.0), jnp.inf)
         first_slope = jnp.where(jnp.isinf(search.first_slope), slope, search.first_slope)
-        at_rest = ~first & (jnp.abs(move) <= 2 * _EPSILON * jnp.abs(y)).all()
+        rounding = 2 * _EPSILON * jnp.abs(y)
+        if not isinstance(member.constraint, Box | None):  # other projections spread their input's rounding about
+            rounding = 8 * _EPSILON * (jnp.abs(y) + jnp.abs(unprojected - search.y)).max()
+        at_rest = ~first & (jnp.abs(move) <= rounding).all()
         done = at_rest | (counts & (slope <= _TOLERANCE * first_slope)) | (first & ~finite)
         done |= accepted & (jnp.abs(y).max() > _RUNAWAY)
         patience = jnp.where(done, 0, jnp.where(slope < search.least_slope, _PATIENCE, search.patience - 1))
