@@ -2,8 +2,11 @@ from . import games as games
 from .analysis import plots as plots
 from .analysis import theory as theory
 from .analysis.equilibrium import check_equilibrium as check_equilibrium
+from .analysis.report.page import write_report as write_report
 from .analysis.results import load_result as load_result
 from .analysis.results import save_result as save_result
+from .analysis.sweep import Curve as Curve
+from .analysis.sweep import Sweep as Sweep
 from .analysis.sweep import sweep as sweep
 from .errors import InputError as InputError
 from .errors import MpflError as MpflError

@@ -65,14 +65,14 @@ def prepare_folder(folder: Path) -> None:
 def summarize_and_save(loaded: LoadedGame, result: Result, folder: Path | None) -> Summary:
     """The game's summary. Given a folder, the result is saved first, so that a fault in a summary cannot lose it."""
     if folder:
-        _spare_inputs(folder, FILES, loaded.inputs)
+        spare_inputs(folder, FILES, loaded.inputs)
         save_result(result, folder)
     with np.errstate(all="ignore"):  # a diverged run's numbers overflow
         summary = loaded.summarize(result)
         if folder:
             from mpfl.analysis.report.page import write_report
 
-            _spare_inputs(folder, [sheet.file_name for sheet in summary.sheets], loaded.inputs)
+            spare_inputs(folder, [sheet.file_name for sheet in summary.sheets], loaded.inputs)
             write_json(folder / "summary.json", to_json(summary.values))
             for sheet in summary.sheets:
                 sheet.write(folder)
@@ -80,7 +80,7 @@ def summarize_and_save(loaded: LoadedGame, result: Result, folder: Path | None) 
     return summary
 
 
-def _spare_inputs(folder: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
+def spare_inputs(folder: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
     for path in [folder / name for name in names if (folder / name).exists()]:
         if any(source.exists() and source.samefile(path) for source in inputs):
             raise InputError(f"{path} is one of the game's own files, and would be replaced. Choose another --out.")

@@ -47,6 +47,11 @@ class Method(Part):
         """Whether whole rounds can run inside a compiled loop."""
         return self.server is None and self.local.traceable and all(each.traceable for each in self._compressors())
 
+    @property
+    def wants_theory_step(self) -> bool:
+        """Whether the step size is still to be worked out from the game."""
+        return isinstance(getattr(self.local, "step_size", None), str)
+
     def compressors_for(self, roster: Roster) -> list[Compressor]:
         """Each player's compressor, in player order."""
         if isinstance(self.compressor, Compressor):

@@ -2,7 +2,7 @@
 
 The PEARL methods are those of Balani, Yoon and Loizou, "Compressed Per-Player Local Methods for Multiplayer Federated
 Learning: Exact Convergence via Increment Sharing" (arXiv:2611.08686). In each, `step_size` is a number, a schedule of
-the global step, or `"theory"`; `local_steps` is τ; and `batch_size=None` is the full gradient.
+the global step or, where Theorem 4.3 applies, `"theory"`; `local_steps` is τ; `batch_size=None` is the full gradient.
 """
 
 import dataclasses

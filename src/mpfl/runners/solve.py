@@ -63,7 +63,7 @@ def solve(
     """
     if not isinstance(game, Game):
         raise InputError(f"solve needs a Game, not a {type(game).__name__}")
-    if method is not None and _asks_theory(method):
+    if isinstance(method, Method) and method.wants_theory_step:
         from mpfl.analysis.theory import with_theory_step  # the one import against the layers, and only on request
 
         method = with_theory_step(game, method)
@@ -99,7 +99,7 @@ def plan(
 ) -> Job:
     """Check the settings of `solve` and fill in their defaults."""
     method = auto() if method is None else method
-    if _asks_theory(method):
+    if isinstance(method, Method) and method.wants_theory_step:
         raise InputError('step_size="theory" needs the whole game: give the number that `mpfl analyze` prints')
     if max_rounds is None:
         max_rounds = 2**62 if max_bits is not None else 10_000 if getattr(method, "server", None) else 100_000
@@ -136,7 +136,3 @@ def find_runner(runner: str | Runner) -> Runner:
     module, name = _RUNNERS[runner]
     found: Runner = getattr(import_module(module), name)()
     return found
-
-
-def _asks_theory(method: Method) -> bool:
-    return isinstance(getattr(getattr(method, "local", None), "step_size", None), str)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpfl.analysis import theory
-from mpfl.analysis.theory.coverage import wants_theory_step, with_steps
+from mpfl.analysis.theory.coverage import with_steps
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.methods.gradient_steps import GradientSteps
@@ -71,7 +71,7 @@ def list_settings(methods: Methods, step_sizes: Any, local_steps: Any, seeds: in
 
 def resolve(settings: list[Setting], game: Game, reference: Sequence[PyTree]) -> list[Setting]:
     """Replace `"theory"` by its value, and drop settings that repeat another."""
-    wanted = any(wants_theory_step(setting.method) for setting in settings)
+    wanted = any(setting.method.wants_theory_step for setting in settings)
     constants = theory.constants(game, reference) if wanted else None
     resolved = (Setting(each.name, theory.with_theory_step(game, each.method, constants)) for each in settings)
     return list({(each.name, each.local_steps, each.step_size): each for each in resolved}.values())

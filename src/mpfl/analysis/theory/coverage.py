@@ -36,14 +36,14 @@ def guarantee(game: Game, method: Method, constants: Constants | None = None) ->
         bits = links.bits_up(None) + links.bits_down(None)
     found = Guarantee(
         constants or measure(game),
-        step_size=0.0 if wants_theory_step(method) else float(local.step_size),
+        step_size=0.0 if method.wants_theory_step else float(local.step_size),
         local_steps=local.local_steps,
         batch_size=local.batch_size,
         variance_reduced=isinstance(local.estimator, SVRG),
         omega=omega,
         bits_per_round=bits,
     )
-    return found.fastest() if wants_theory_step(method) else found
+    return found.fastest() if method.wants_theory_step else found
 
 
 def with_theory_step(game: Game, method: Method, constants: Constants | None = None) -> Method:
@@ -51,13 +51,9 @@ def with_theory_step(game: Game, method: Method, constants: Constants | None = N
 
     Any other method is returned as it is. Raises what `guarantee` does.
     """
-    if not wants_theory_step(method):
+    if not method.wants_theory_step:
         return method
     return with_steps(method, guarantee(game, method, constants).step_size)
-
-
-def wants_theory_step(method: Method) -> bool:
-    return isinstance(getattr(getattr(method, "local", None), "step_size", None), str)
 
 
 def with_steps(method: Method, step_size: StepSize | None = None, local_steps: int | None = None) -> Method:

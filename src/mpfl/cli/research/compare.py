@@ -77,7 +77,7 @@ def compare(
         chosen = _methods(loaded.game, _split(methods or [_METHODS]), _split(compressors or []), batch_size, proximal)
         if out:
             output.prepare_folder(out)
-            output._spare_inputs(out, _FILES, loaded.inputs)
+            output.spare_inputs(out, _FILES, loaded.inputs)
         placement: dict[str, Any] = {"runner": runner.value, "ray_address": ray_address, "workers": workers}
         known = load_result(reference, like=loaded.game) if reference else None
         runs = sweep(loaded.game, chosen, seeds=seeds, reference=known, checkpoint=kept, **grid, **budget, **placement)
