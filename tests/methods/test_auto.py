@@ -119,6 +119,15 @@ def test_a_market_that_most_of_a_thousand_firms_leave():
     assert relative_error(mpfl.solve(game, max_rounds=600).x, np.maximum(price - costs, 0)) < 1e-6
 
 
+@pytest.mark.parametrize("tol", [1e-8, None])
+def test_one_of_many_equilibria_and_multipliers(tol):
+    twice = LinearConstraint([[1, 1, 1], [2, 2, 2]], ub=[1, 2])
+    game = scalar_game(*[lambda x, y: (x + y - 3) ** 2] * 3, constraint=mpfl.Box(-5, 5), shared=twice)
+    result = mpfl.solve(game, tol=tol, max_rounds=300, start=[[0.3], [-1.0], [2.0]])
+    assert np.sum(result.x) == pytest.approx(1)
+    assert result.multipliers @ [1, 2] == pytest.approx(4)
+
+
 def test_a_matrix_game_matches_linear_programming():
     payoff = np.random.default_rng(3).standard_normal((6, 8))
     players = [
@@ -215,6 +224,11 @@ class TestFailures:
     def test_an_unbounded_loss(self):
         result = failure(scalar_game(lambda x, y: (x - 1) ** 2, lambda y, x: -y))
         assert (result.status, "'player-1' grows without bound" in result.message) == ("diverged", True)
+
+    @pytest.mark.parametrize("loss", [lambda x, y: jnp.exp(-x), lambda x, y: -jnp.log(x), lambda x, y: -1 / x])
+    def test_a_loss_whose_infimum_is_not_attained(self, loss):
+        result = failure(scalar_game(loss, lambda y, x: (y - 1) ** 2, x0=1.0, constraint=mpfl.Box(0.0)))
+        assert "'player-0'" in result.message
 
     def test_a_concave_loss(self):
         assert failure(scalar_game(lambda x, y: -(x**2) + x * y, lambda y, x: y**2, x0=1.0)).status in (

@@ -18,9 +18,10 @@ def spectrum(seed: int = 0, *, sensors: int = 10, antennas: int = 10, samples: i
     Sensor i minimises meanₛ Σₐ ½‖r − Φ̂ xᵢ‖² + (η·antennas/2) Σⱼ ½‖xᵢ − xⱼ‖², with r = Φ·TRUTH + noise.
 
     The paper gives no further parameters, so these are ours. The sensors stand evenly on the unit circle, and their
-    antennas are scattered around them with deviation 0.1. The transmitters are at (±0.5, 0), and the gain over a distance
-    δ is 1/(1 + δ²). The 20 frequencies span [0, 1]; the Gaussian basis functions have centres at 0.2, 0.4, 0.6 and 0.8
-    and deviation 0.1. In Φ̂ each gain is off by 10% (one deviation), the noise has deviation 0.1, and the start is 0.
+    antennas are scattered around them with deviation 0.1. The transmitters are at (±0.5, 0), and the gain over a
+    distance δ is 1/(1 + δ²). The 20 frequencies span [0, 1]; the Gaussian basis functions have centres at 0.2, 0.4, 0.6
+    and 0.8 and deviation 0.1. In Φ̂ each gain is off by 10% (one deviation), the noise has deviation 0.1, and the start
+    is 0.
     """
     rng = np.random.default_rng(seed)
     basis = np.exp(-0.5 * ((np.linspace(0, 1, 20)[:, None] - np.array([0.2, 0.4, 0.6, 0.8])) / 0.1) ** 2)

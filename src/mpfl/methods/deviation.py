@@ -37,12 +37,12 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
         weight = damping * found.stiffness
         metric = found.curvature + max(damping, _FIRM) * found.stiffness
         solution, _ = responder.minimise(Problem(others, linear, x, weight, start, metric))
-        if responder.sketch is responder.group:
+        if responder.is_exact:
             return solution.y, solution.value
         return solution.y, whole_value(solution.y)
 
     def whole_value(y: np.ndarray) -> np.ndarray:
-        return np.asarray(evaluate(responder.group, y, others)[0]) + (tolls * y).sum(1)
+        return np.asarray(evaluate(responder.whole, y, others)[0]) + (tolls * y).sum(1)
 
     def energy(move: np.ndarray) -> np.ndarray:
         return (found.stiffness * move**2).sum(1) / 2
@@ -50,9 +50,13 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
     firm, _ = responder.minimise(
         Problem(others, linear, x, _FIRM * found.stiffness, x, found.curvature + _FIRM * found.stiffness)
     )
-    current = firm.start_value if responder.sketch is responder.group else whole_value(x)
+    current = firm.start_value if responder.is_exact else whole_value(x)
     distances = np.linalg.norm(firm.y - x, axis=1)
     nearest, lowest = respond(firm.y, _SLIGHT)
+    # A convex loss falls by at most slope times distance. One that falls far more, such as log x near 0, has a pole.
+    slope_allows = np.abs((found.gradient + linear) * (nearest - x)).sum(1)
+    plunges = current - lowest > np.maximum(10 * slope_allows, 1e-3 * np.abs(current) + 1e-9 * (1 + energy(x)))
+    distances = np.where(plunges, np.maximum(distances, _reach(x, others)[:, 0]), distances)
     to_beat = lowest + _SLIGHT * energy(nearest - x) - 1e-12 * (np.abs(current) + energy(x))
 
     streams = randomness.derive(seed, randomness.Purpose.CHECK, responder.index, 1)

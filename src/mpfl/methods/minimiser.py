@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array
+from mpfl.methods.kernels import kernel
 from mpfl.model.constraints import Box
 from mpfl.model.group import Group
 from mpfl.model.objective import Objective
@@ -55,7 +56,7 @@ class _Search(NamedTuple):
     patience: Array
 
 
-@jax.jit
+@kernel
 def minimise(group: Group, problems: Problem) -> Solution:
     """Solve each member's problem. The loss is only ever evaluated inside the member's set."""
     return group.map(_minimise, problems)
@@ -121,7 +122,7 @@ def _minimise(member: Group, problem: Problem) -> Solution:
     return Solution(end.y, end.value, end.start_value, end.evaluations)
 
 
-@jax.jit
+@kernel
 def evaluate(group: Group, x: Array, others: Array) -> tuple[Array, Array]:
     """Each member's loss and gradient at the point of its set nearest to `x`."""
     return group.map(

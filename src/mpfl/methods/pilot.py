@@ -241,7 +241,8 @@ class Pilot:
         state = self._state
         if reading.length < state.landmark_length / 2:
             state.landmark, state.landmark_length = reading.point, reading.length
-        if reading.length > 4 * state.epoch.best_length:  # only a trial point
+        is_trial = reading.length > 4 * state.epoch.best_length
+        if is_trial or state.landmark_length <= _NOISE * norm(state.landmark):  # or wandering among equilibria
             return False
         return bool(norm(reading.point - state.landmark) > _ENDLESS_DRIFT * max(reading.length, state.landmark_length))
 

@@ -58,11 +58,11 @@ class ProximalResponse(LocalWork):
         linear, correction_calls = prepared.correction(x, others)
         note = None
         if control.mode is Mode.OPTIMISTIC:
-            now, before = (np.asarray(evaluate(prepared.group, x, seen)[1]) for seen in (others, memory.last_others))
+            now, before = (np.asarray(evaluate(prepared.whole, x, seen)[1]) for seen in (others, memory.last_others))
             surprise = now - before + tolls - memory.last_tolls
             linear += surprise
             note = np.linalg.norm(surprise / np.sqrt(memory.stiffness), axis=1, keepdims=True)
-            calls += 2 * len(x) * prepared.group.samples
+            calls += 2 * len(x) * prepared.samples
         if control.mode in (Mode.OPTIMISTIC_START, Mode.OPTIMISTIC):
             memory = memory._replace(last_others=others, last_tolls=tolls)
 

@@ -26,9 +26,10 @@ class Responder:
     estimate with one fixed batch: a solve costs one pass over the table, and the fixed points are exact.
     """
 
-    group: Group
+    whole: Group
     sketch: Group
     index: np.ndarray
+    samples: int
 
     @staticmethod
     def of(group: Group, seed: np.uint64, purpose: randomness.Purpose, draws: int) -> "Responder":
@@ -39,29 +40,41 @@ class Responder:
             values = sum(math.prod(form.shape) for form in group.loss.program.arguments[2:])
             draws = max(min(draws, 256), min(draws, _MOST_DRAWN_VALUES // max(1, values * len(group))))
             group = group.with_table(tuple(_draw(group, randomness.words(streams, (draws,)))), draws)
+        if group.mean_sample is not None or not group.table:
+            # Without the table, players who differ only in its length share their compiled code.
+            whole = replace(group, table=(), samples=1)
+            return Responder(whole, whole, index, group.samples)
         rows = max(_SKETCH_ROWS, 16 * group.shape.size)
-        if group.mean_sample is not None or group.samples <= 4 * rows:
-            return Responder(group, group, index)
-        chosen = randomness.integers(streams, (rows,), group.samples)
-        table = tuple(
-            np.asarray(leaf.array)[chosen]
-            if isinstance(leaf, Shared)
-            else np.asarray(leaf)[np.arange(len(group))[:, None], chosen]
-            for leaf in group.table
-        )
-        return Responder(group, replace(group, table=jax.device_put(table), samples=rows), index)
+        if group.samples > 4 * rows:
+            return Responder(
+                group, _with_rows(group, randomness.integers(streams, (rows,), group.samples)), index, group.samples
+            )
+        # So do those whose tables are padded to the same power of two, with rows of no weight.
+        places = np.arange(1 << (group.samples - 1).bit_length())
+        weights = Shared(jax.device_put((places < group.samples) / group.samples))
+        whole = replace(_with_rows(group, places % group.samples), row_weights=weights)
+        return Responder(whole, whole, index, group.samples)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the sketch is the whole table."""
+        return self.sketch is self.whole
+
+    @property
+    def _sketch_samples(self) -> int:
+        return self.samples if self.is_exact else self.sketch.samples
 
     def correction(self, x: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, int]:
         """The linear term that gives the sketch the whole table's gradient at `x`, and its cost in oracle calls."""
-        if self.sketch is self.group:
+        if self.is_exact:
             return np.zeros_like(x), 0
-        whole, sketched = (np.asarray(evaluate(group, x, others)[1]) for group in (self.group, self.sketch))
-        return whole - sketched, len(self.group) * (self.group.samples + self.sketch.samples)
+        whole, sketched = (np.asarray(evaluate(group, x, others)[1]) for group in (self.whole, self.sketch))
+        return whole - sketched, len(x) * (self.samples + self.sketch.samples)
 
     def minimise(self, problem: Problem) -> tuple[Solution, int]:
         """The solution on the sketch, and its cost in oracle calls."""
         solution = to_numpy(minimise(self.sketch, problem))
-        return solution, int(solution.evaluations.sum()) * self.sketch.samples
+        return solution, int(solution.evaluations.sum()) * self._sketch_samples
 
     def measure(
         self, x: np.ndarray, others: np.ndarray, scales: tuple[np.ndarray, np.ndarray] | None
@@ -71,7 +84,19 @@ class Responder:
         streams = randomness.derive(0, randomness.Purpose.PROBES, self.index)
         found = to_numpy(sensitivity.measure(self.sketch, x, others, scale, others_scale, streams))
         products = 3 * sensitivity.probe_count(x.shape[1] + others.shape[1])
-        return sensitivity.fill_gaps(found, x, scale), len(x) * (1 + products) * self.sketch.samples
+        return sensitivity.fill_gaps(found, x, scale), len(x) * (1 + products) * self._sketch_samples
+
+
+def _with_rows(group: Group, rows: np.ndarray) -> Group:
+    """The group on these rows of its table: the same for all members, or a list for each."""
+
+    def take(leaf: Array) -> Array:
+        if not isinstance(leaf, Shared):
+            return np.asarray(leaf)[np.arange(len(group))[:, None], rows]
+        taken = np.asarray(leaf.array)[rows]
+        return Shared(taken) if rows.ndim == 1 else taken
+
+    return replace(group, table=jax.device_put(tuple(map(take, group.table))), samples=rows.shape[-1])
 
 
 @jax.jit

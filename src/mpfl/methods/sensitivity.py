@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array
+from mpfl.methods.kernels import kernel
 from mpfl.model import randomness
 from mpfl.model.group import Group
 from mpfl.model.objective import Objective
@@ -30,7 +31,7 @@ def probe_count(variables: int) -> int:
     return min(_MOST_PROBES, 1 << (variables - 1).bit_length())
 
 
-@jax.jit
+@kernel
 def measure(group: Group, x: Array, others: Array, scale: Array, others_scale: Array, streams: Array) -> Sensitivity:
     """Estimate the norms from products with J and its transpose. They are exact for up to 32 variables."""
     return group.map(_measure, x, others, scale, others_scale, streams)

@@ -38,6 +38,8 @@ class Group:
     constraint: Constraint | None
     mean_sample: tuple[Any, ...] | None = None
     """Set when the gradient is affine in the sample, so that this one sample stands for the whole table."""
+    row_weights: Array | None = None
+    """Set when the table is padded: each row's share of the mean."""
 
     def __len__(self) -> int:
         return len(self.index)

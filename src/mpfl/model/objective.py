@@ -49,13 +49,13 @@ class Objective:
         """The mean loss, up to terms without `own`, and its gradient."""
         if self._poolable:
             return self._loss.finish(self._loss_at_mean | {OWN: own})[0], self.gradient(own)
-        return jax.value_and_grad(self._mean_loss)(own, self._columns)
+        return jax.value_and_grad(self._mean_loss)(own, self._columns, self._member.row_weights)
 
     def gradient(self, own: Array) -> Array:
         """The gradient of the mean loss over the whole table."""
         if self._poolable:
             return self._gradient.finish(self._gradient_at_mean | {OWN: own})[0]
-        return jax.grad(self._mean_loss)(own, self._columns)
+        return jax.grad(self._mean_loss)(own, self._columns, self._member.row_weights)
 
     def draw(self, stream: Array, steps: int, size: int) -> Batch:
         """`steps` mini-batches of `size` samples, drawn with replacement and stacked along axis 0."""
@@ -89,11 +89,14 @@ class Objective:
             return jax.jvp(gradient, (anchor,), (own - anchor,))[1]
         return gradient(own) - gradient(anchor)
 
-    def _mean_loss(self, own: Array, columns: Values) -> Array:
+    def _mean_loss(self, own: Array, columns: Values, weights: Array | None = None) -> Array:
         def loss(sample: Values) -> Array:
             return self._loss.finish(self._loss_known | sample | {OWN: own})[0]
 
-        return jax.vmap(loss)(columns).mean() if columns else loss({})
+        if not columns:
+            return loss({})
+        losses = jax.vmap(loss)(columns)
+        return losses.mean() if weights is None else losses @ weights
 
     def _take(self, rows: Array) -> Values:
         return {slot: column.at[rows].get(mode="promise_in_bounds") for slot, column in self._columns.items()}
