@@ -18,6 +18,7 @@ from benchmarks.harness import Target, print_table, report
 from mpfl.rounds.run import Run
 from mpfl.runners.grpc import Authority, request_certificate
 from mpfl.runners.grpc.certificates import COORDINATOR_NAME
+from mpfl.runners.remote.dispatch import compute_inline
 
 PLAYERS, ROUNDS, REPEATS = 5, 5_000, 3
 METHOD = mpfl.c_pearl_svrg(1e-3, 20, 10, mpfl.RandK(5))
@@ -107,6 +108,7 @@ def followers(sizes, observe=None):
 
 
 def main():
+    compute_inline()  # as `mpfl serve` does
     game, bare, federated = mpfl.games.quadratic(), [], []
     budget = {"tol": None, "max_rounds": ROUNDS}
     for _ in range(REPEATS):

@@ -27,9 +27,10 @@ def crash_at(round):
     return tamper
 
 
-@pytest.mark.parametrize("field", ["x", "table", "tolls"])
-def test_a_replica_that_drifts_by_one_bit_is_resynchronised(field, federate):
-    federation = federate(trio(mpfl.Sum(), shared=True))
+@pytest.mark.parametrize(("field", "relayed"), [("x", False), ("table", False), ("tolls", False), ("table", True)])
+def test_a_replica_that_drifts_is_resynchronised(field, relayed, federate):
+    federation = federate(trio() if relayed else trio(mpfl.Sum(), shared=True))
+    settings = {"method": METHOD, **FEW} if relayed else {}
 
     def drift(member, request):
         reply = member.honest_answer(request)
@@ -38,9 +39,9 @@ def test_a_replica_that_drifts_by_one_bit_is_resynchronised(field, federate):
             site.state = site.state._replace(**{field: getattr(site.state, field) + 1e-13})
         return reply
 
-    result, _ = federation.run(players={"birch": {"tamper": drift}})
+    result, _ = federation.run(players={"birch": {"tamper": drift}}, **settings)
     assert result.transport["resynchronisations"] == 1
-    assert_same_run(result, federation.run()[0])
+    assert_same_run(result, federation.run(**settings)[0])
 
 
 def test_a_request_that_comes_twice_is_applied_once(federate):

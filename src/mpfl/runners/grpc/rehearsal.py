@@ -48,7 +48,9 @@ class GrpcRunner(Runner):
             )
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpfl-", ignore_cleanup_errors=True)))
-            launcher = stack.enter_context(_launcher())  # first, so that its imports overlap with the work here
+            launcher = stack.enter_context(
+                _launcher(len(game.players))
+            )  # first, so that its imports overlap with the work here
             authority = Authority.create(folder / "coordinator")
             with Coordinator(job, authority, "127.0.0.1:0", timeout=self.timeout, scratch=folder) as coordinator:
                 parts = _parts(game, job, authority, folder)
@@ -104,10 +106,11 @@ def _importable(name: str) -> bool:
 
 
 @contextmanager
-def _launcher() -> Iterator["subprocess.Popen[bytes]"]:
+def _launcher(players: int) -> Iterator["subprocess.Popen[bytes]"]:
     """It ends its players when its input closes, so none outlives this process, even if that is killed."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the players share any GPU
+    environment.setdefault("PJRT_NPROC", str(max(1, (os.cpu_count() or 1) // players)))  # and the cores
     command = [sys.executable, "-P", "-c", "from mpfl.runners.grpc.launcher import main; main()"]
     # In a session of its own, Ctrl-C reaches the coordinator alone, which can then still collect the strategies.
     launcher = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)

@@ -7,11 +7,12 @@ import logging
 import numpy as np
 
 from mpfl.methods.local_work import Control
-from mpfl.rounds.links import CONTROL_BYTES
+from mpfl.rounds.links import CONTROL_BYTES, Parts
 from mpfl.rounds.site import Site
 from mpfl.runners.archive import Damaged, Shelf, read_archive, write_archive
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ANSWER, FINGERPRINT, ProtocolError, Schema, checksum, from_bytes, to_bytes
+from mpfl.runners.remote.turn import Turn
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Worker:
         self._schema, self._size = Schema(links), int(roster.sizes[links.increments.players].sum())
         width = roster.dimension if links.view.complete else links.table.partition.widths[0]
         self._table_shape = len(links.table.players), width
+        self._turn = Turn(site, self._schema) if site.method.traceable else None
         self._last: wire.Reply | None = None
         self._begun = False
         self._control: Control | None = None
@@ -65,11 +67,12 @@ class Worker:
                 return self._restore(request.restore)
         if not self._begun:
             raise ProtocolError(f"the coordinator asked to {task} before the run began")
-        if not self._bring_up_to_date(request):
+        downlink = self._bring_up_to_date(request)
+        if task == "propose":
+            return self._propose(request.propose, downlink, request.checksum)
+        if self._checksum() != request.checksum:
             return wire.Reply(trouble=wire.Reply.DRIFTED)
         match task:
-            case "propose":
-                return self._propose(request.propose)
             case "check":
                 answers = np.rec.fromarrays(list(self.site.deviations()), dtype=ANSWER)
                 return wire.Reply(payload=answers.tobytes())
@@ -85,23 +88,29 @@ class Worker:
         keyed = [hmac.digest(self._secret, each.tobytes(), "sha256")[: FINGERPRINT.itemsize] for each in plain]
         return wire.Reply(payload=b"".join(keyed))
 
-    def _bring_up_to_date(self, request: wire.Request) -> bool:
-        """Returns whether the replica is now the coordinator's."""
+    def _bring_up_to_date(self, request: wire.Request) -> Parts | None:
+        """Apply the request's downlink, or return it if the proposal that follows can apply it on the way."""
         if request.HasField("downlink") != (self._proposed is not None):
             raise ProtocolError("the coordinator sent a downlink out of turn, or left one out")
         if self._proposed is not None:
-            self._commit(request.downlink, *self._proposed)
-            self._proposed = None
+            (round, own), self._proposed = self._proposed, None
+            downlink = self._read_downlink(request.downlink, own)
+            if self._turn is not None and request.propose.round == round + 1:
+                return downlink
+            self.site.commit(round, self._control, downlink)
         if request.HasField("replica"):
             _log.warning("the replica had drifted, and is replaced by the coordinator's")
             x, table = self._read_replica(request.replica)
             priced = self.site.setup.links.priced
             tolls = from_bytes(request.replica.tolls, self._size, "the tolls") if priced else None
             self.site.state = self.site.state._replace(x=x, table=table, tolls=tolls)
-        state = self.site.state
-        return checksum(state.table, state.x, state.tolls) == request.checksum
+        return None
 
-    def _commit(self, payload: bytes, round: int, own: bytes) -> None:
+    def _checksum(self) -> int:
+        state = self.site.state
+        return checksum(state.table, state.x, state.tolls)
+
+    def _read_downlink(self, payload: bytes, own: bytes) -> Parts:
         start, downlink = 0, {}
         if self.site.method.server is not None:
             self._control, start = _read_control(payload[:CONTROL_BYTES]), CONTROL_BYTES
@@ -115,12 +124,16 @@ class Worker:
                 place = layout.offsets[self.site.setup.links.increments.players[0]] if route.broadcast else 0
                 octets = octets[:place] + own + octets[place:]
             downlink[name] = layout.unpack(octets)
-        self.site.commit(round, self._control, downlink)
+        return downlink
 
-    def _propose(self, task: wire.Propose) -> wire.Reply:
+    def _propose(self, task: wire.Propose, downlink: Parts | None, expected: int) -> wire.Reply:
         if task.control:
             self._control = _read_control(task.control)
-        uplink, calls = self.site.propose(task.round, self._control)
+        site, before = self.site, self.site.state
+        uplink, calls = self._turn(task.round, downlink) if self._turn else site.propose(task.round, self._control)
+        if self._checksum() != expected:  # a proposal changes nothing of the replica, and only these of the rest
+            site.state = site.state._replace(unsent=before.unsent, memories=before.memories)
+            return wire.Reply(trouble=wire.Reply.DRIFTED)
         layouts, seed = self._schema.up(self._control), self.site.setup.public_seed
         packed = {name: layout.pack(uplink[name]) for name, layout in layouts.items()}
         undefined = any(layout.not_finite(uplink[name], seed, task.round) for name, layout in layouts.items())
