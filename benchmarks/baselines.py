@@ -1,6 +1,6 @@
 """PEARL on the quadratic game written by hand: as a JAX user would, and as fast as we can on one core."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -47,38 +47,60 @@ def plain_loop(data, x, step_size, rounds, steps, batch, svrg):
     return jax.lax.scan(one_round, x, jax.random.split(jax.random.key(0), rounds))[0]
 
 
-@numba.njit(fastmath=True)
-def numba_loop(own_blocks, cross, linear, x, step_size, rounds, steps, batch, svrg):
-    """It knows that the game is quadratic: frozen terms are formed once a round, and SVRG's cancel."""
-    players, samples, size = linear.shape
-    x, increments, others = x.copy(), np.empty_like(x), np.empty(cross.shape[-1])
-    mean_own, mean_cross, mean_linear = own_blocks.sum(1) / samples, cross.sum(1) / samples, linear.sum(1) / samples
-    frozen, summed, estimate = np.empty((samples, size)), np.empty((size, size)), np.empty(size)
-    state = np.uint64(1)
-    for _ in range(rounds):
-        for i in range(players):
-            others[: i * size], others[i * size :] = x[:i].ravel(), x[i + 1 :].ravel()
-            if svrg:
-                full = mean_own[i] @ x[i] + mean_cross[i] @ others + mean_linear[i]
-            else:
-                frozen = (cross[i].reshape(samples * size, -1) @ others).reshape(samples, size) + linear[i]
-            y = np.zeros(size) if svrg else x[i].copy()
-            for _ in range(steps):
-                summed[:], estimate[:] = 0.0, 0.0
-                for _ in range(batch):
-                    state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-                    row = (state >> np.uint64(32)) * np.uint64(samples) >> np.uint64(32)
-                    block, total = own_blocks[i, row].ravel(), summed.ravel()
-                    for entry in range(size * size):
-                        total[entry] += block[entry]
-                    if not svrg:
-                        for j in range(size):
-                            estimate[j] += frozen[row, j]
-                for j in range(size):
+@cache
+def numba_loop(players, samples, size, steps, batch, svrg):
+    """It knows the sizes, and that the game is quadratic: frozen terms are formed once a round, and SVRG's cancel."""
+    width, area = (players - 1) * size, size * size
+
+    @numba.njit(fastmath=True, error_model="numpy")
+    def loop(own_blocks, cross, linear, x, step_size, rounds):
+        x, increments, others = x.copy(), np.empty_like(x), np.empty(width)
+        mean_own, mean_cross, mean_linear = own_blocks.sum(1) / samples, cross.sum(1) / samples, linear.sum(1) / samples
+        blocks, frozen = own_blocks.reshape(players, samples, area), np.zeros((samples, size))
+        summed, estimate, full, y = np.empty(area), np.empty(size), np.zeros(size), np.empty(size)
+        rows, state = np.empty(batch, np.uint64), np.uint64(1)
+        for _ in range(rounds):
+            for i in range(players):
+                for j in range(players - 1):
                     for k in range(size):
-                        estimate[j] += summed[j, k] * y[k]
+                        others[j * size + k] = x[j + (j >= i), k]
                 for j in range(size):
-                    y[j] -= step_size * (estimate[j] / batch + (full[j] if svrg else 0.0))
-            increments[i] = (y if svrg else y - x[i]).astype(np.float32)
-        x += increments
-    return x
+                    y[j] = 0.0 if svrg else x[i, j]
+                    if svrg:
+                        total = mean_linear[i, j]
+                        for k in range(size):
+                            total += mean_own[i, j, k] * x[i, k]
+                        for k in range(width):
+                            total += mean_cross[i, j, k] * others[k]
+                        full[j] = total
+                for row in range(0 if svrg else samples):
+                    for j in range(size):
+                        total = linear[i, row, j]
+                        for k in range(width):
+                            total += cross[i, row, j, k] * others[k]
+                        frozen[row, j] = total
+                for _ in range(steps):
+                    for b in range(batch):
+                        state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
+                        rows[b] = (state >> np.uint64(32)) * np.uint64(samples) >> np.uint64(32)
+                    for entry in range(area):
+                        summed[entry] = 0.0
+                    for b in range(batch):
+                        row = rows[b]
+                        for entry in range(area):
+                            summed[entry] += blocks[i, row, entry]
+                    for j in range(size):
+                        total = 0.0
+                        for k in range(size):
+                            total += summed[j * size + k] * y[k]
+                        for b in range(0 if svrg else batch):
+                            total += frozen[rows[b], j]
+                        estimate[j] = total / batch + full[j]
+                    for j in range(size):
+                        y[j] -= step_size * estimate[j]
+                for j in range(size):
+                    increments[i, j] = np.float32(y[j] if svrg else y[j] - x[i, j])
+            x += increments
+        return x
+
+    return loop

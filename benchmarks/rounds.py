@@ -48,7 +48,7 @@ def loop_targets(name, recipe, faster_built_in, faster_users):
         "built-in": solver(game, method),
         "user's": solver(users_game, method),
         "plain": plain,
-        "Numba": lambda: numba_loop(*data.values(), x0, STEP_SIZE, ROUNDS, STEPS, BATCH, svrg),
+        "Numba": lambda: numba_loop(*data["a"].shape, STEPS, BATCH, svrg)(*data.values(), x0, STEP_SIZE, ROUNDS),
     }
     answer = np.array(solve_system(game, quadratic_system))
     distances = [np.linalg.norm(action() - answer) for action in actions.values()]

@@ -65,6 +65,14 @@ def test_top_k_keeps_the_largest_and_says_it_is_biased():
     assert mpfl.TopK(2).omega(5) is None
 
 
+@pytest.mark.parametrize("k", [1, 700, 3000])
+def test_top_k_of_a_long_vector_with_ties(k):
+    vector = np.random.default_rng(0).integers(-40, 40, 3000) / 8
+    expected, largest = np.zeros(3000), np.argsort(-np.abs(vector), kind="stable")[:k]
+    expected[largest] = vector[largest]
+    np.testing.assert_array_equal(transmit(mpfl.TopK(k), vector[None])[0][0], expected)
+
+
 @pytest.mark.parametrize(
     ("compressor", "length", "near"),
     [

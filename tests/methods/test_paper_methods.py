@@ -47,7 +47,7 @@ def algorithm_1(game, step_size, steps, rounds, *, batch_size=None, svrg=False, 
     return x
 
 
-@pytest.mark.parametrize("batch_size", [None, 1, 6])
+@pytest.mark.parametrize("batch_size", [None, 1, 6, 30])
 @pytest.mark.parametrize("recipe", [mpfl.pearl_sgd, mpfl.pearl_svrg])
 def test_iterates_equal_plain_numpy(game, recipe, batch_size):
     expected = algorithm_1(game, lambda k: 0.05, 5, 30, batch_size=batch_size, svrg=recipe is mpfl.pearl_svrg)

@@ -143,7 +143,7 @@ class TopK(_Sparsifier):
 
     def encode(self, vector: Array, key: Array) -> tuple[Array, Array]:
         values = vector.astype(np.float32)
-        _, kept = jax.lax.top_k(jnp.abs(values), self.k)
+        kept = _largest(jnp.abs(values), self.k)
         return values[kept], pack(kept, _index_width(len(vector)))
 
     def decode(self, message: tuple[Array, Array], key: Array, dimension: int) -> Array:
@@ -152,6 +152,23 @@ class TopK(_Sparsifier):
 
     def omega(self, dimension: int) -> None:
         return None
+
+
+def _largest(sizes: Array, k: int) -> Array:
+    """The places of the k largest of these non-negative float32s, in time linear in their number."""
+    if len(sizes) <= 1024:
+        return jax.lax.top_k(sizes, k)[1]
+    codes = jax.lax.bitcast_convert_type(sizes, np.int32)  # ordered as the numbers are
+
+    def set_bit(done: Array, threshold: Array) -> Array:
+        raised = threshold | (2**30 >> done).astype(np.int32)
+        return jnp.where((codes >= raised).sum(dtype=np.int32) >= k, raised, threshold)
+
+    threshold = jax.lax.fori_loop(0, 31, set_bit, np.int32(0))
+    above, tied = codes > threshold, codes == threshold
+    chosen = above | (tied & (jnp.cumsum(tied, dtype=np.int32) <= k - above.sum()))
+    ranks = jnp.where(chosen, jnp.cumsum(chosen, dtype=np.int32) - 1, k)
+    return jnp.zeros(k, np.int32).at[ranks].set(jnp.arange(len(sizes), dtype=np.int32), mode="drop")
 
 
 def _index_width(dimension: int) -> int:

@@ -1,8 +1,7 @@
 """One player's mean loss as a function of its own strategy, with the others frozen."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +12,9 @@ from mpfl.model.derivatives import OTHERS, OWN, SAMPLE, gradient_of, is_quadrati
 from mpfl.model.group import Group
 from mpfl.model.program import Routine, Values
 
-_MOST_VALUES_DRAWN_AT_ONCE = 2**22
-
-
-class Batch(NamedTuple):
-    """A mini-batch, to be handed back to the `Objective` that drew it."""
-
-    draws: Array
-    """Row numbers of the table, or random keys for a sampler."""
-    pooled: Values | None
+Batch = Array
+"""Row numbers of a table, or random keys for a sampler, to be handed back to the `Objective` that drew them."""
+_LARGEST_UNROLLED_BATCH = 16
 
 
 class Objective:
@@ -60,30 +53,24 @@ class Objective:
     def draw(self, stream: Array, steps: int, size: int) -> Batch:
         """`steps` mini-batches of `size` samples, drawn with replacement and stacked along axis 0."""
         if self._member.sampler is not None:
-            return Batch(randomness.as_key(randomness.words(stream, (steps, size))), None)
-        rows = randomness.integers(stream, (steps, size), self.samples)
-        if not self._poolable:
-            return Batch(rows, None)
-        if self.samples <= steps * size:
+            return randomness.as_key(randomness.words(stream, (steps, size)))
+        if self._poolable and self.samples <= steps * size:
             self._columns = self._reduced_columns()
-        if steps * _values_per_row(self._columns) > _MOST_VALUES_DRAWN_AT_ONCE:
-            return Batch(rows, None)
-        return Batch(rows, jax.vmap(self._pool)(rows))
+        return randomness.integers(stream, (steps, size), self.samples)
 
     def batch_gradient(self, own: Array, batch: Batch | None) -> Array:
         """The gradient of the mean loss over a mini-batch, or over the whole table for `None`."""
         if batch is None:
             return self.gradient(own)
         if self._poolable:
-            pooled = self._pool(batch.draws) if batch.pooled is None else batch.pooled
-            return self._gradient.finish(self._gradient_known | pooled | {OWN: own})[0]
+            return self._gradient.finish(self._gradient_known | self._pool(batch) | {OWN: own})[0]
         if self._member.sampler is not None:
-            return jax.grad(self._mean_loss)(own, dict(enumerate(jax.vmap(self._member.sampler)(batch.draws), SAMPLE)))
-        return jax.grad(self._mean_loss)(own, self._take(batch.draws))
+            return jax.grad(self._mean_loss)(own, dict(enumerate(jax.vmap(self._member.sampler)(batch), SAMPLE)))
+        return jax.grad(self._mean_loss)(own, self._take(batch))
 
     def batch_difference(self, own: Array, anchor: Array, batch: Batch | None) -> Array:
         """A mini-batch's gradient at `own` less the same batch's at `anchor`."""
-        gradient: Callable[[Array], Array] = lambda point: self.batch_gradient(point, batch)  # noqa: E731
+        gradient = partial(self.batch_gradient, batch=batch)
         if is_quadratic(self._member.loss):
             # The terms that would cancel are then never computed.
             return jax.jvp(gradient, (anchor,), (own - anchor,))[1]
@@ -102,7 +89,11 @@ class Objective:
         return {slot: column.at[rows].get(mode="promise_in_bounds") for slot, column in self._columns.items()}
 
     def _pool(self, rows: Array) -> Values:
-        return {slot: jnp.mean(values, axis=0) for slot, values in self._take(rows).items()}
+        """The mean of these rows."""
+        if len(rows) > _LARGEST_UNROLLED_BATCH:
+            return {slot: jnp.mean(values, axis=0) for slot, values in self._take(rows).items()}
+        # Written out, the fetches fuse with the sum, and the batch is never copied.
+        return jax.tree.map(lambda *values: reduce(jnp.add, values) / len(rows), *map(self._take, rows))
 
     def _reduced_columns(self) -> Values:
         """The table with each sample's work on the others done, if that leaves less to fetch for a sample."""
