@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from mpfl.arrays import Array, compile_with, namespace, to_numpy
+from mpfl.arrays import Array, compile_with, namespace
 from mpfl.methods.local_work import Control
 from mpfl.methods.method import Method
 from mpfl.methods.pilot import Pilot
@@ -75,6 +76,7 @@ class Server:
         self.setup = ServerSetup(self.links, method.shares_strategy, np.uint64(seed))
         bind: Callable[..., Any] = compile_with if method.traceable else partial
         self._combine = bind(combine_and_gauge, self.setup, reference)
+        self._last: tuple[ServerState | None, Any] = None, None
         self._bits: dict[tuple[Control | None, ...], tuple[int, int]] = {}
 
     def begin(self, x: np.ndarray) -> np.ndarray:
@@ -94,8 +96,12 @@ class Server:
 
     def combine(self, round: int, uplink: Parts) -> Parts:
         """Take a round's uplink and return its downlink, which goes out behind the new `control`."""
-        outcome = self._combine(self.state, self.gauge, uplink, np.int64(round), self.pilot)
-        self.state, self.gauge, downlink = to_numpy(outcome)
+        fetched, unfetched = self._last
+        # Compiled code takes its own outputs back faster than their copies.
+        carried = unfetched if fetched is self.state else (self.state, self.gauge)
+        outcome = self._combine(*carried, uplink, np.int64(round), self.pilot)
+        self.state, self.gauge, downlink = jax.tree.map(np.asarray, outcome)
+        self._last = self.state, outcome[:2]
         return downlink
 
     def snapshot(self) -> Snapshot:

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -183,7 +183,7 @@ class RemotePlayers:
                     faults[site] = str(fault)
                     continue
                 if reply.trouble == wire.Reply.DRIFTED:
-                    self._count(pending[site], reply, counted=False)
+                    self._count([(pending[site], reply)], counted=False)
                     requests[site] = again[site] = self._resynchronising(site, pending[site])
             if lost := [site for site, reply in enumerate(replies) if reply.trouble == wire.Reply.STATE_LOST]:
                 self._counts["restarts"] += len(lost)
@@ -193,8 +193,7 @@ class RemotePlayers:
             for site, reason in faults.items():
                 self._refuse(site, reason)
             pending = again | {site: requests[site] for site in faults}
-        for request, reply in zip(requests, replies, strict=True):
-            self._count(request, reply, counted)
+        self._count(zip(requests, replies, strict=True), counted)
         return replies
 
     def _refuse(self, site: int, reason: str) -> None:
@@ -205,22 +204,21 @@ class RemotePlayers:
         if self._refusals[site] == _MOST_REFUSALS:
             raise ProtocolError(f"refused {_MOST_REFUSALS} messages from {self._who([site])}: {reason}")
 
-    def _count(self, request: wire.Request, reply: wire.Reply, counted: bool) -> None:
-        up = len(reply.payload) if counted else 0
-        down = len(request.downlink) + (len(request.check.control) if counted else 0)
-        other = 0 if counted else len(reply.payload)
-        if not request.HasField("propose") or request.HasField("replica"):
-            replicas = (
-                getattr(each, name) for each in (request.begin, request.replica) for name in ("x", "table", "tolls")
-            )
-            other += sum(map(len, (*replicas, request.open.start, request.restore.state)))
-        counts = self._counts
-        counts["payload_bytes_up"] += up
-        counts["payload_bytes_down"] += down
-        counts["other_bytes"] += other
-        counts["framing_bytes"] += (
-            request.ByteSize() + reply.ByteSize() + 2 * self._transport.prefix - up - down - other
-        )
+    def _count(self, exchanged: Iterable[tuple[wire.Request, wire.Reply]], counted: bool) -> None:
+        answers = down = other = total = 0
+        for request, reply in exchanged:
+            answers += len(reply.payload)
+            down += len(request.downlink)
+            total += request.ByteSize() + reply.ByteSize() + 2 * self._transport.prefix
+            if not request.HasField("propose") or request.HasField("replica"):
+                down += len(request.check.control)
+                vectors = [
+                    vector for each in (request.begin, request.replica) for vector in (each.x, each.table, each.tolls)
+                ]
+                other += sum(map(len, (*vectors, request.open.start, request.restore.state)))
+        up, other = (answers, other) if counted else (0, other + answers)
+        for name, count in zip(_TRAFFIC, (up, down, other, total - up - down - other), strict=True):
+            self._counts[name] += count
 
     def _numbered(self, site: int, request: wire.Request) -> wire.Request:
         self._numbers[site] = request.number = self._numbers[site] + 1

@@ -8,7 +8,7 @@ from mpfl.arrays import Array, compile_with
 from mpfl.rounds.links import Parts
 from mpfl.rounds.round import SiteSetup, SiteState, commit, propose
 from mpfl.rounds.site import Site
-from mpfl.runners.remote.schema import Schema
+from mpfl.runners.remote.schema import Schema, checksum
 
 
 class Turn:
@@ -24,15 +24,18 @@ class Turn:
             name: layout.unpack(bytes(layout.offsets[-1])) for name, (layout, _) in schema.down(None).items()
         }
 
-    def __call__(self, round: int, downlink: Parts | None) -> tuple[Parts, int]:
-        """Commit the last round's `downlink`, unless that is done, then propose."""
+    def __call__(self, round: int, downlink: Parts | None) -> tuple[Parts, int, int]:
+        """Commit the last round's `downlink`, if due. Returns the uplink, oracle calls and the replica's checksum."""
         clock = np.array([round, downlink is not None], dtype=np.int64)
-        self._site.state, uplink, calls = self._take(self._site.state, downlink or self._blank, clock)
-        return jax.tree.map(np.asarray, uplink), int(np.asarray(calls))
+        self._site.state, uplink, replica = self._take(self._site.state, downlink or self._blank, clock)
+        replica = np.asarray(replica)
+        return jax.tree.map(np.asarray, uplink), int(replica[0]), checksum(replica[1:])
 
 
 def _take(setup: SiteSetup, state: SiteState, downlink: Parts, clock: Array) -> tuple[SiteState, Parts, Array]:
     round, commits = clock
     committed = commit(setup, state, None, downlink, round - 1)
     state = jax.tree.map(lambda new, old: jnp.where(commits, new, old), committed, state)
-    return propose(setup, state, None, round)
+    state, uplink, calls = propose(setup, state, None, round)
+    wanted = (np.float64(0) + calls, state.table, state.x, state.tolls)  # as one array, since each fetch has its cost
+    return state, uplink, jnp.concatenate([jnp.ravel(each) for each in wanted if each is not None])

@@ -130,8 +130,11 @@ class Worker:
         if task.control:
             self._control = _read_control(task.control)
         site, before = self.site, self.site.state
-        uplink, calls = self._turn(task.round, downlink) if self._turn else site.propose(task.round, self._control)
-        if self._checksum() != expected:  # a proposal changes nothing of the replica, and only these of the rest
+        if self._turn is None:
+            (uplink, calls), found = site.propose(task.round, self._control), self._checksum()
+        else:
+            uplink, calls, found = self._turn(task.round, downlink)
+        if found != expected:  # a proposal changes nothing of the replica, and only these of the rest
             site.state = site.state._replace(unsent=before.unsent, memories=before.memories)
             return wire.Reply(trouble=wire.Reply.DRIFTED)
         layouts, seed = self._schema.up(self._control), self.site.setup.public_seed
