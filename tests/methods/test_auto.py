@@ -30,7 +30,7 @@ def scalar_game(*losses, x0=0.0, constraint=None, **settings):
 def failure(game, **settings):
     with pytest.raises(mpfl.NotConverged) as caught:
         mpfl.solve(game, **settings)
-    assert np.isfinite(np.concatenate(caught.value.result.x)).all()
+    assert np.isfinite(np.hstack(caught.value.result.x)).all()
     return caught.value.result
 
 
@@ -76,7 +76,7 @@ def weighted(own, others, sample, weight):
 def test_the_start_does_not_change_the_verdict(start, method):
     game = mpfl.games.quadratic(players=3, dimension=4)
     answer = np.array(solve_system(game, quadratic_system))
-    x0 = {"far": answer + 1e9, "at the answer": answer, "near the answer": answer * (1 + 1e-5)}[start]
+    x0 = {"far": answer + 1e14, "at the answer": answer, "near the answer": answer * (1 + 1e-5)}[start]
     assert relative_error(mpfl.solve(game, method, start=list(x0)).x, answer) < 1e-7
 
 
@@ -126,6 +126,24 @@ def test_one_of_many_equilibria_and_multipliers(tol):
     result = mpfl.solve(game, tol=tol, max_rounds=300, start=[[0.3], [-1.0], [2.0]])
     assert np.sum(result.x) == pytest.approx(1)
     assert result.multipliers @ [1, 2] == pytest.approx(4)
+
+
+def test_a_small_player_beside_a_large_one_gets_its_own_digits():
+    losses = lambda x, y: (x - 1e8) ** 2, lambda x, y: jnp.exp(x) - 1e-8 * y * x - x
+    assert mpfl.solve(scalar_game(*losses)).x[1][0] == pytest.approx(np.log(2), rel=1e-6)
+
+
+@pytest.mark.parametrize("coefficient", [1e3, 1e6, 1e7])
+def test_a_shared_row_with_a_huge_coefficient_on_a_zero(coefficient):
+    losses = [lambda x, y, cost=cost: (cost - 100 + x + y) * x for cost in (10.0, 14.0, 22.0)]
+    game = scalar_game(*losses, constraint=mpfl.Box(0, 50), shared=LinearConstraint([coefficient, 1, 1], ub=30))
+    result = mpfl.solve(game)
+    np.testing.assert_allclose([*np.concatenate(result.x), *result.multipliers], [0, 19, 11, 37], atol=2e-5)
+
+
+def test_a_start_beside_a_pole_is_not_divergence():
+    game = scalar_game(*[lambda x, y: x * (1 + y / 4) - 8 * jnp.log(x)] * 2, constraint=mpfl.Box(1e-9, 100))
+    np.testing.assert_allclose(mpfl.solve(game).x, 4, rtol=1e-6)
 
 
 def test_a_matrix_game_matches_linear_programming():
@@ -265,6 +283,11 @@ class TestFailures:
         result = failure(scalar_game(lambda x, y: (x - 1) ** 2, loss, constraint=mpfl.Box(-4, 4)), method=method)
         assert (result.status, result.check.discontent) == ("not_best_response", ["player-1"])
         assert "not a best response for player 'player-1'" in result.message
+
+    def test_a_large_player_does_not_hide_a_small_ones_maximum(self):
+        large = mpfl.Player(lambda own, *_: (own - 1e6) ** 2, 0.0)
+        small = mpfl.Player(lambda own, *_: -((own - 0.5) ** 2), 0.5, constraint=mpfl.Box(0, 1), name="small")
+        assert failure(mpfl.Game([large, small])).check.discontent == ["small"]
 
     def test_a_loss_that_is_undefined_at_the_start(self):
         result = failure(scalar_game(lambda x, y: x**2, lambda y, x: y - jnp.log(y), x0=-1.0))

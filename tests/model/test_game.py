@@ -2,13 +2,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from scipy.optimize import LinearConstraint
 
 import mpfl
 from mpfl.model.derivatives import is_poolable, is_quadratic
-from mpfl.model.group import build_groups
+from mpfl.model.stacking import build_groups
 
 WEIGHTS = np.array([[9.0, 0.5, 0.0], [0.2, 0.0, -0.3], [0.0, 0.4, 0.0]])
 BOTH_METHODS = pytest.mark.parametrize("method", [None, mpfl.pearl_sgd(0.1, 3)], ids=["auto", "pearl"])
@@ -109,6 +110,47 @@ class TestGrouping:
         players = [mpfl.Player(make(np.full(2, value)), np.zeros(2)) for value in (1.0, 2.0)]
         np.testing.assert_allclose(mpfl.solve(mpfl.Game(players)).x, [[1, 1], [2, 2]], atol=1e-7)
 
+    def test_constants_of_a_helper_inside_a_loop_are_not_confused(self):
+        def loss(own, others, sample, distance):
+            return jax.lax.fori_loop(0, 2, lambda _, total: total + distance(own), 0.0)
+
+        def helper(target):
+            return jax.jit(lambda own: ((own - target) ** 2).sum())
+
+        players = [mpfl.Player(loss, np.zeros(2), None, {"distance": helper(np.full(2, k))}) for k in (1.0, 2.0)]
+        np.testing.assert_allclose(mpfl.solve(mpfl.Game(players)).x, [[1, 1], [2, 2]], atol=1e-7)
+
+    def test_users_own_derivatives_are_not_confused_but_jaxs_are_shared(self):
+        def make(slope):
+            tilt = jax.custom_jvp(lambda x: 0 * x)
+            tilt.defjvp(lambda primals, tangents: (0 * primals[0], slope * tangents[0]))
+            return mpfl.Player(lambda own, *_: own**2 + tilt(own), 0.0)
+
+        assert len(groups_of(make(1.0), make(2.0))) == 2
+        assert (
+            len(groups_of(*[mpfl.Player(lambda own, *_, c=c: jax.nn.softplus(own - c), 0.0) for c in (1.0, 2.0)])) == 1
+        )
+
+    @pytest.mark.parametrize(
+        ("target", "k", "expected"),
+        [
+            (lambda k: 10**-k, 1, 0.1),
+            (lambda k: 1e20 / k**4, 100_000, 1.0),
+            (lambda k: jnp.arange(5.0)[k] * 10**-k, 2, 0.02),
+            (lambda k: jax.lax.fori_loop(0, k, lambda _, total: total + 1.0, 0.0), 3, 3.0),
+        ],
+    )
+    def test_whole_numbers_keep_pythons_arithmetic(self, target, k, expected):
+        player = mpfl.Player(lambda own, _, __, k: (own - target(k)) ** 2, 0.0, params={"k": k})
+        assert mpfl.solve(mpfl.Game([player])).x[0] == pytest.approx(expected)
+
+    def test_a_data_frame_with_terms_that_ignore_the_strategy(self):
+        def loss(own, others, day):
+            return (own - day["price"]) ** 2 + jnp.log(day["swing"] ** 2) + jnp.where(day["weekend"], 5, 0)
+
+        days = pd.DataFrame({"price": [1.0, 4.0], "swing": [-1.0, 1.0], "weekend": [True, False]})
+        assert mpfl.solve(mpfl.Game([mpfl.Player(loss, 0.0, days)])).x[0] == pytest.approx(2.5)
+
     def test_a_changed_closure_is_seen_by_the_next_solve(self):
         target = np.array([1.0])
         game = mpfl.Game([mpfl.Player(lambda own, *_: ((own - target) ** 2).sum(), np.zeros(1))])
@@ -153,7 +195,11 @@ def square(own, others, sample, **params):
     [
         ({"loss": lambda own, *_: own}, r"must return a scalar, but returns shape \(2,\)"),
         ({"loss": lambda *_: None}, "must return a scalar, but returns NoneType"),
-        ({"loss": lambda own, *_: np.log(own).sum()}, "its loss failed: TracerArrayConversionError"),
+        ({"loss": lambda own, *_: np.log(own).sum()}, "TracerArrayConversionError.*Write it with jax.numpy"),
+        ({"loss": lambda own, *_: jax.lax.while_loop(lambda x: x < 1, lambda x: x + 1, own[0])}, "differentiated"),
+        ({"params": [1.0, 2.0]}, "params must be a dict"),
+        ({"x0": [[1.0], [1.0, 2.0]]}, "rows differ in length"),
+        ({"constraint": mpfl.Simplex}, "must be a set"),
         ({"loss": lambda own, _, sample: sample["price"], "data": {"load": np.ones(2)}}, "KeyError: 'price'"),
         ({"data": {"load": np.array([1.0, 2.0, np.nan])}}, r"data\['load'\] is NaN or infinite in sample 2"),
         ({"data": {"a": np.ones(3), "b": np.ones(4)}}, r"data\['b'\] has 4 samples, but data\['a'\] has 3"),

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array, PyTree, to_numpy
-from mpfl.methods.responder import Responder
+from mpfl.methods.responder import on_a_table
 from mpfl.model.derivatives import OTHERS, OWN, gradient_of
 from mpfl.model.game import Game
-from mpfl.model.group import Group, build_groups
+from mpfl.model.group import Group
 from mpfl.model.objective import Objective
 from mpfl.model.observation import View
 from mpfl.model.partition import Partition
 from mpfl.model.randomness import Purpose
+from mpfl.model.stacking import build_groups
 
 SAMPLER_DRAWS = 16_384
 MAX_DENSE_DIMENSION = 2048
@@ -39,10 +40,7 @@ class Operator(eqx.Module):
         roster = game.roster
         groups, self.grouping = build_groups(roster, range(len(roster)), game.players)
         self.sampled = any(group.sampler is not None for group in groups)
-        tabled = [
-            group if group.sampler is None else Responder.of(group, np.uint64(0), Purpose.TABLE, SAMPLER_DRAWS).group
-            for group in groups
-        ]
+        tabled = [on_a_table(group, np.uint64(0), Purpose.TABLE, SAMPLER_DRAWS) for group in groups]
         self.groups = jax.device_put(tabled)
         self.view = roster.view
         self.x0 = roster.ravel([player.x0 for player in game.players], "x0")
@@ -50,7 +48,7 @@ class Operator(eqx.Module):
     @property
     def affine(self) -> bool:
         """Whether the form of the losses proves F, and each sample's gradient, to be affine."""
-        return all(gradient_of(group.loss).program.is_affine_in([OWN, OTHERS]) for group in self.groups)
+        return all(gradient_of(group.loss).program.degree_in([OWN, OTHERS]) <= 1 for group in self.groups)
 
     @property
     def constrained(self) -> bool:

@@ -27,9 +27,11 @@ class Calibration:
     """Where they were measured."""
     probes: int = 0
     count: int = 0
+    was_stale: bool = False
+    """Whether the last calibration found some stiffness changed tenfold."""
 
-    def take(self, roster: Roster, notes: np.ndarray) -> bool:
-        """Use a round's reports. Returns whether the units are good enough, or else need another round."""
+    def take(self, roster: Roster, point: np.ndarray, notes: np.ndarray) -> bool:
+        """Use the reports made at `point`. Returns whether the units are good enough, or else need another round."""
         scale = self.units[: roster.dimension]
         stiffness, columns = _read_notes(roster, scale, notes)
         felt = columns > 0
@@ -41,14 +43,21 @@ class Calibration:
             self._rescale(1 / factors)
             return False
 
-        self.probes, self.count = 0, self.count + 1
+        before = self.stiffness.copy()
+        self.point, self.probes, self.count = point, 0, self.count + 1
         self.stiffness[: roster.dimension] = stiffness
         if roster.shared is not None:
             # A price is one more player, whose stiffness is how far the others give way to it.
-            squares = roster.shared.matrix.power(2)
-            give, reach = squares @ (1 / stiffness), np.sqrt(squares @ scale**2)
+            # A coordinate whose toll would have moved it far beyond the size of x is held by a bound, and gives none.
+            squares, x = roster.shared.matrix.power(2), point[: roster.dimension]
+            push = np.abs(roster.shared.matrix.T @ point[roster.dimension :]) / (stiffness * scale)
+            free = push <= 1e3 * norm(x / scale)
+            any_free = squares @ free > 0
+            give = np.where(any_free, squares @ (free / stiffness), squares @ (1 / stiffness))
+            reach = np.sqrt(np.where(any_free, squares @ (free * scale**2), squares @ scale**2))
             self.stiffness[roster.dimension :] = np.where(give > 0, give, 1.0)
             self.units[roster.dimension :] = np.where(give > 0, reach / give, 1.0)
+        self.was_stale = bool(np.abs(np.log10(self.stiffness / before)).max() > 1)
         return True
 
     def renew(self, roster: Roster, point: np.ndarray, rebalance: bool) -> bool:

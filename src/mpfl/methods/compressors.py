@@ -130,7 +130,7 @@ def _shuffle(places: Array, stream: Array, size: int) -> Array:
         coin = jnp.maximum(places, partners).astype(np.uint32) * factor + offset
         return jnp.where(coin >> np.uint32(31), partners, places), None
 
-    places, _ = jax.lax.scan(swap, places.astype(np.int32), (pivots[1:], factors[1:], offsets[1:]))
+    places, _ = jax.lax.scan(swap, places.astype(np.int32), (pivots[1:], factors[1:], offsets[1:]), unroll=True)
     return jnp.where(places < pivots[0], places + size, places) - pivots[0]
 
 

@@ -22,7 +22,8 @@ class Deviations(NamedTuple):
 
     gains: np.ndarray
     distances: np.ndarray
-    """From the strategy to a best response, in the units of the strategy."""
+    """From the strategy to a best response, in the units of the strategy. Infinite if a better one lies in another
+    valley, since no tolerance excuses that."""
     sampled: np.ndarray
     """Whether the answer rests on freshly drawn samples."""
 
@@ -56,21 +57,23 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
     # A convex loss falls by at most slope times distance. One that falls far more, such as log x near 0, has a pole.
     slope_allows = np.abs((found.gradient + linear) * (nearest - x)).sum(1)
     plunges = current - lowest > np.maximum(10 * slope_allows, 1e-3 * np.abs(current) + 1e-9 * (1 + energy(x)))
-    distances = np.where(plunges, np.maximum(distances, _reach(x, others)[:, 0]), distances)
+    distances = np.where(plunges, np.inf, distances)
     to_beat = lowest + _SLIGHT * energy(nearest - x) - 1e-12 * (np.abs(current) + energy(x))
 
     streams = randomness.derive(seed, randomness.Purpose.CHECK, responder.index, 1)
     draws = randomness.uniform(streams, x.shape[1:])
-    direction = np.where(draws < 0.5, draws - 1, draws) * _reach(x, others)
+    reach = _reach(x, others)
+    direction = np.where(draws < 0.5, draws - 1, draws) * reach
     for restart in _RESTARTS:
         y, value = respond(x + restart * direction, _SLIGHT)
         # In a convex problem no restart passes this test, however flat the valley and however inexact the search.
         better = value + _SLIGHT * (energy(y - x) + energy(y - nearest)) < to_beat
-        distances = np.where(better, np.maximum(distances, np.linalg.norm(y - x, axis=1)), distances)
+        elsewhere = (np.abs(y - nearest) > 1e-3 * np.minimum(reach, np.abs(x).max(1, keepdims=True) + 1)).any(1)
+        distances = np.where(better & elsewhere, np.inf, distances)
         lowest = np.where(better, np.minimum(lowest, value), lowest)
 
     gains = np.maximum(current - lowest, 0.0)
-    undefined = ~np.isfinite(distances) | np.isnan(gains)
+    undefined = np.isnan(distances) | np.isnan(gains)
     sampled = np.full(len(x), group.sampler is not None)
     return Deviations(np.where(undefined, np.inf, gains), np.where(undefined, np.inf, distances), sampled)
 

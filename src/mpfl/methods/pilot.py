@@ -31,6 +31,8 @@ _MOST_MAGNIFICATION = 1e6
 """Beyond this, a direction in which the residual does not change is taken to lie within a set of equilibria."""
 _SMALL_PLAYERS_SLACK = 30.0
 _ENDLESS_DRIFT = 1e10
+_MOST_DRIFTS = 3
+_DIVERGENT_GROWTH = 1e15
 _MOST_RETREATS = 30
 
 
@@ -61,6 +63,7 @@ class _State:
     """The last round's point."""
     landmark: np.ndarray
     """The point at which the residual last halved."""
+    player_peaks: np.ndarray
     phase: Phase
     mode: Mode
     tol: float
@@ -73,6 +76,9 @@ class _State:
     settled: bool = False
     stale: bool = False
     trouble: Trouble = Trouble.NONE
+    suspicion: Trouble = Trouble.NONE
+    """What a drift will be called, unless calibrating again shows that the units were to blame."""
+    drifts: int = 0
     undefined_at: int = -1
 
 
@@ -91,6 +97,7 @@ class Pilot:
             price_steps=prices,
             previous=zero,
             landmark=zero,
+            player_peaks=np.zeros(len(roster)),
             phase=Phase.CALIBRATE if steerable else Phase.ACCELERATE,
             mode=Mode.CALIBRATE if steerable else Mode.RESPOND,
             tol=tol or 0.0,
@@ -143,6 +150,7 @@ class Pilot:
         state, point = self._state, np.concatenate([x, self._state.prices])
         units = state.calibration.units.copy()
         state.peak, state.settled = max(state.peak, float(norm(x))), state.phase is Phase.REST
+        state.player_peaks = np.maximum(state.player_peaks, self._by_player(x))
         move = None
         if state.stale:
             state.phase, state.mode, state.stale, state.settled = Phase.CALIBRATE, Mode.CALIBRATE, False, False
@@ -172,14 +180,17 @@ class Pilot:
         else:
             expected = 2 * x - state.previous[: self._size] if state.mode is Mode.OPTIMISTIC else x
             rate /= self.control.damping
-        return shared.repriced(state.prices, rate, expected) - state.prices
+        return shared.price_steps(state.prices, rate, expected)
 
     def _calibrate(self, point: np.ndarray, notes: np.ndarray) -> None:
         state = self._state
-        if state.calibration.take(self._roster, notes):
-            state.calibration.point = point
-            state.fallback.merit = state.landmark_length = math.inf  # measured in the old units
-            self._begin_epoch(point / state.calibration.units)
+        if not state.calibration.take(self._roster, point, notes):
+            return
+        if not state.calibration.was_stale:
+            state.trouble = state.suspicion
+        state.fallback.merit = state.landmark_length = math.inf  # measured in the old units
+        state.suspicion = Trouble.NONE
+        self._begin_epoch(point / state.calibration.units)
 
     def _begin_epoch(self, point: np.ndarray) -> None:
         state, last = self._state, self._state.epoch
@@ -207,10 +218,18 @@ class Pilot:
         if self._is_accurate(reading, size, scaled_size):
             state.settled = True
             return None
+        if state.drifts and norm(epoch.best) > _DIVERGENT_GROWTH * max(state.first_size, 1.0):
+            state.trouble = self._growing(epoch.best)
+            return None
         if self._drifts_for_ever(reading):
-            return self._give_up(reading.point)
+            state.drifts, state.suspicion = state.drifts + 1, self._growing(reading.point)
+            if self._steerable and state.drifts <= _MOST_DRIFTS:
+                state.phase, state.mode = Phase.CALIBRATE, Mode.CALIBRATE
+            else:
+                state.trouble = state.suspicion
+            return None
         noise = min(_NOISE, state.tol or _NOISE) / damping
-        if epoch.idle > 5 and epoch.best_length <= noise * self._sizes(epoch.best, at_rest=True)[1]:
+        if epoch.idle > 5 and epoch.best_length <= noise * self._sizes(epoch.best, epoch.idle >= epoch.patience)[1]:
             state.phase = Phase.REST
             return Move(epoch.best - reading.point)
         return epoch.next_move() or self._end_epoch(reading.point)
@@ -228,14 +247,27 @@ class Pilot:
         if reading.length > min(allowed[0], epoch.first_length / 10) or epoch.rounds < 3 or epoch.history.count < 2:
             return False
         # A player whose strategy is small, though not zero, needs digits of its own.
-        squares = np.add.reduceat(reading.point[: self._size] ** 2, self._roster.starts)
-        shares = np.sqrt(squares * self._size / self._roster.sizes)
-        smallest = shares.min(where=shares > 10 * allowed[0], initial=scaled_size)
+        x = reading.point[: self._size] * self.scale
+        shares = self._by_player(reading.point[: self._size]) * math.sqrt(self._size)
+        vanished = self._by_player(x) <= 1e-6 * self._state.player_peaks
+        smallest = shares.min(where=(shares > 10 * allowed[0]) | ~vanished, initial=scaled_size)
         allowed[0] = min(allowed[0], _SMALL_PLAYERS_SLACK * self._state.tol * smallest)
         weights = np.concatenate([self.scale, np.zeros_like(self._state.prices)])
         lengths = np.array([reading.length, norm(reading.residual * weights)])
         errors = epoch.history.magnification(epoch.pull, weights) * reading.length
-        return bool((np.clip(errors, lengths, _MOST_MAGNIFICATION * lengths) <= allowed).all())
+        if (np.clip(errors, lengths, _MOST_MAGNIFICATION * lengths) > allowed).any():
+            return False
+        if (shared := self._roster.shared) is None:
+            return True
+        # Each row must hold to the digits of its own terms, of which a large coefficient on a zero has none.
+        calibration = self._state.calibration
+        gaps = (reading.residual * calibration.units * calibration.stiffness)[self._size :]
+        terms = abs(shared.matrix) @ np.abs(x)
+        return bool((np.abs(gaps) <= _SMALL_PLAYERS_SLACK * self._state.tol * terms).all())
+
+    def _by_player(self, vector: np.ndarray) -> np.ndarray:
+        """The root mean square of each player's coordinates."""
+        return np.sqrt(np.add.reduceat(vector**2, self._roster.starts) / self._roster.sizes)
 
     def _drifts_for_ever(self, reading: Reading) -> bool:
         state = self._state
@@ -290,12 +322,11 @@ class Pilot:
     def _give_up(self, point: np.ndarray) -> Move | None:
         """Name the trouble by what has grown: the prices, the strategies, or nothing."""
         state = self._state
-        x_size, price_size = norm(point[: self._size]), norm(point[self._size :])
-        if norm(point) < 100 * state.first_size:
-            state.trouble = Trouble.STALLED
-        else:
-            state.trouble = Trouble.INFEASIBLE if price_size > 10 * x_size else Trouble.DIVERGED
+        state.trouble = Trouble.STALLED if norm(point) < 100 * state.first_size else self._growing(point)
         return None
+
+    def _growing(self, point: np.ndarray) -> Trouble:
+        return Trouble.INFEASIBLE if norm(point[self._size :]) > 10 * norm(point[: self._size]) else Trouble.DIVERGED
 
     def snapshot(self) -> dict[str, np.ndarray]:
         """All changing state, by name."""

@@ -11,6 +11,7 @@ from mpfl.methods import sensitivity
 from mpfl.methods.minimiser import Problem, Solution, evaluate, minimise
 from mpfl.methods.sensitivity import Sensitivity
 from mpfl.model import randomness
+from mpfl.model.derivatives import SAMPLE
 from mpfl.model.group import Group
 from mpfl.model.program import Shared
 
@@ -33,22 +34,15 @@ class Responder:
 
     @staticmethod
     def of(group: Group, seed: np.uint64, purpose: randomness.Purpose, draws: int) -> "Responder":
-        """A sampler is replaced by a table of `draws` samples, or of as many as fit in 256 MB a group."""
-        index = np.asarray(group.index)
-        streams = randomness.derive(seed, purpose, index)
-        if group.sampler is not None:
-            values = sum(math.prod(form.shape) for form in group.loss.program.arguments[2:])
-            draws = max(min(draws, 256), min(draws, _MOST_DRAWN_VALUES // max(1, values * len(group))))
-            group = group.with_table(tuple(_draw(group, randomness.words(streams, (draws,)))), draws)
+        group, index = on_a_table(group, seed, purpose, draws), np.asarray(group.index)
         if group.mean_sample is not None or not group.table:
             # Without the table, players who differ only in its length share their compiled code.
             whole = replace(group, table=(), samples=1)
             return Responder(whole, whole, index, group.samples)
         rows = max(_SKETCH_ROWS, 16 * group.shape.size)
         if group.samples > 4 * rows:
-            return Responder(
-                group, _with_rows(group, randomness.integers(streams, (rows,), group.samples)), index, group.samples
-            )
+            chosen = randomness.integers(randomness.derive(seed, purpose, index, 2), (rows,), group.samples)
+            return Responder(group, _with_rows(group, chosen), index, group.samples)
         # So do those whose tables are padded to the same power of two, with rows of no weight.
         places = np.arange(1 << (group.samples - 1).bit_length())
         weights = Shared(jax.device_put((places < group.samples) / group.samples))
@@ -85,6 +79,16 @@ class Responder:
         found = to_numpy(sensitivity.measure(self.sketch, x, others, scale, others_scale, streams))
         products = 3 * sensitivity.probe_count(x.shape[1] + others.shape[1])
         return sensitivity.fill_gaps(found, x, scale), len(x) * (1 + products) * self._sketch_samples
+
+
+def on_a_table(group: Group, seed: np.uint64, purpose: randomness.Purpose, draws: int) -> Group:
+    """Replace a sampler by a table of `draws` samples, or of as many as fit in 256 MB a group."""
+    if group.sampler is None:
+        return group
+    values = sum(math.prod(form.shape) for form in group.loss.program.arguments[SAMPLE:])
+    draws = max(min(draws, 256), min(draws, _MOST_DRAWN_VALUES // max(1, values * len(group))))
+    streams = randomness.words(randomness.derive(seed, purpose, np.asarray(group.index)), (draws,))
+    return group.with_table(tuple(_draw(group, streams)), draws)
 
 
 def _with_rows(group: Group, rows: np.ndarray) -> Group:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array, PyTree
-from mpfl.model.program import Routine, trace
+from mpfl.model.program import Routine
 from mpfl.model.shape import Shape
+from mpfl.model.tracing import trace
 
 _EPSILON = np.finfo(np.float64).eps
 
@@ -172,7 +173,7 @@ class Projection(Constraint):
                 raise ValueError(f"the projection returns shape {Shape.of(nearest)}")
             return [shape.ravel(nearest)]
 
-        return _TracedProjection(trace(project_flat, [np.zeros(shape.size)], origin=self.function))
+        return _TracedProjection(trace(project_flat, [np.zeros(shape.size)], origin=[self.function]))
 
     def project(self, point: Array, metric: Array) -> Array:
         return self.function(point)

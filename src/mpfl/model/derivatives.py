@@ -1,11 +1,13 @@
 """The gradient of a traced loss, and what its form allows to be skipped."""
 
+import math
 from functools import lru_cache
 
 import jax
 
 from mpfl.arrays import Array
-from mpfl.model.program import Program, Routine, trace
+from mpfl.model.program import Program, Routine
+from mpfl.model.tracing import trace
 
 OWN, OTHERS, SAMPLE = 0, 1, 2
 """The slots of a loss's arguments. The sample's leaves take those from `SAMPLE` on."""
@@ -19,12 +21,14 @@ def gradient_of(loss: Routine) -> Routine:
 
 def is_poolable(loss: Routine) -> bool:
     """Whether the gradient is affine in the sample, so that its mean over samples is its value at their mean."""
-    return _traced_gradient(loss.program).program.is_affine_in(range(SAMPLE, len(loss.program.arguments)))
+    sample = range(SAMPLE, len(loss.program.arguments))
+    # The loss itself must be a polynomial in the sample, to be sure that it is defined at that mean.
+    return _traced_gradient(loss.program).program.degree_in(sample) <= 1 and loss.program.degree_in(sample) < math.inf
 
 
 def is_quadratic(loss: Routine) -> bool:
     """Whether the gradient is affine in the player's own strategy."""
-    return _traced_gradient(loss.program).program.is_affine_in([OWN])
+    return _traced_gradient(loss.program).program.degree_in([OWN]) <= 1
 
 
 @lru_cache(maxsize=1024)
@@ -34,4 +38,4 @@ def _traced_gradient(loss: Program) -> Routine:
         routine = Routine(loss, rest[count:])
         return [jax.grad(lambda own: routine(own, *rest[:count])[0])(own)]
 
-    return trace(gradient, loss.arguments, origin=loss, parameters=loss.constant_forms)
+    return trace(gradient, loss.arguments, origin=[loss], parameters=loss.constant_forms)

@@ -26,6 +26,8 @@ class Game:
     def __init__(
         self, players: Iterable[Player], observe: Observation | None = None, shared: "LinearConstraint | None" = None
     ) -> None:
+        if not isinstance(players, Iterable):
+            raise InputError("Game takes a list of players: Game([first, second, ...])")
         self.players = tuple(players)
         self.observe = observe
         self.shared = shared

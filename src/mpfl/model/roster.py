@@ -1,6 +1,6 @@
 """The public description of a game: all that a server knows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +35,7 @@ class Roster:
         if not isinstance(observe, Observation | None):
             raise InputError(f"observe must be Sum(), Mean(), Neighbors(weights) or None, not {observe!r}")
         self.names = list(strategies)
-        self.shapes = [Shape.of(strategy) for strategy in strategies.values()]
+        self.shapes = [_shape_of(strategy, name, "x0") for name, strategy in strategies.items()]
         self.sizes = np.array([shape.size for shape in self.shapes])
         if not self.sizes.all():
             raise InputError(f"player {self.names[self.sizes.argmin()]!r}: x0 holds no numbers")
@@ -50,11 +50,13 @@ class Roster:
 
     def ravel(self, strategies: Sequence[PyTree], what: str = "the point") -> np.ndarray:
         """Join one strategy per player into the flat joint strategy. `what` names them in errors."""
+        if isinstance(strategies, Mapping) or not isinstance(strategies, Sized):
+            raise InputError(f"{what} must be a list with a strategy for each player, like result.x")
         if len(strategies) != len(self):
             raise InputError(f"{what} has {len(strategies)} strategies for {len(self)} players")
         vectors = []
         for name, shape, strategy in zip(self.names, self.shapes, strategies, strict=True):
-            given = Shape.of(strategy)
+            given = _shape_of(strategy, name, what)
             if given.size != shape.size or (
                 len(shape.shapes[0]) > 1 < len(given.shapes[0]) and given.shapes != shape.shapes
             ):
@@ -78,3 +80,10 @@ class Roster:
         """Where the strategies of these players stand in the joint strategy."""
         sizes = self.sizes[players]
         return np.repeat(self.starts[players] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+
+def _shape_of(strategy: PyTree, name: str, what: str) -> Shape:
+    try:
+        return Shape.of(strategy)
+    except ValueError:
+        raise InputError(f"player {name!r}: {what} is a list whose rows differ in length") from None

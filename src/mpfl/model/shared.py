@@ -45,11 +45,10 @@ class SharedConstraints:
         values = self.matrix @ x
         return values - np.clip(values, self.lower, self.upper)
 
-    def repriced(self, prices: np.ndarray, rate: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """Each price, raised by `rate` times its row's excess at `x`, but never charging for the wrong bound."""
+    def price_steps(self, prices: np.ndarray, rate: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """`rate` times each row's excess at `x`, or the step to zero if the price would charge for the wrong bound."""
         values = self.matrix @ x
-        above, below = prices + rate * (values - self.upper), prices + rate * (values - self.lower)
-        return np.maximum(above, 0.0) + np.minimum(below, 0.0)
+        return np.clip(-prices, rate * (values - self.upper), rate * (values - self.lower))
 
     def require_complementary(self, x: np.ndarray, prices: np.ndarray, distance: float) -> None:
         """Raise `InputError` unless `x` is within `distance` of meeting every row, and of the bound that is priced."""

@@ -21,7 +21,8 @@ def explain(
         case Status.DIVERGED if pilot is not None and pilot.undefined_at is not None:
             return (
                 f"diverged at round {rounds:,}: the loss of player {roster.owner(pilot.undefined_at)!r} or its "
-                "gradient is not finite. Start where it is finite, and give the player a set that keeps it so"
+                "gradient is not finite. Start where it is finite, and give the player bounds that keep it so, "
+                "such as 1e-9 in place of 0 under a logarithm"
             )
         case Status.DIVERGED if tunable:
             return (
@@ -54,7 +55,7 @@ def explain(
             return (
                 f"the run came to rest after {rounds:,} rounds, but this is not a best response {_for_whom(check)}: "
                 f"{advice}it may be a maximum, a saddle or a poor local minimum of that loss, or the loss may be "
-                "unbounded below. Try another start"
+                "unbounded below. Losses are minimised, and should be jnp.inf beyond a pole. Else try another start"
             )
         case Status.STALLED:
             return (
@@ -75,6 +76,8 @@ def _for_whom(check: EquilibriumCheck) -> str:
     worst = int(np.where(check.content, -1.0, check.distances).argmax())
     more = len(check.discontent) - 1
     others = f", nor for {more:,} more" if more else ""
+    if np.isinf(check.gains[worst]):
+        return f"for player {check.names[worst]!r}, whose loss is not finite there{others}"
     return f"for player {check.names[worst]!r}, who could gain {check.gains[worst]:.3g} by moving alone{others}"
 
 

@@ -35,7 +35,9 @@ class EquilibriumCheck:
     gains: np.ndarray
     """The largest fall in the player's loss that it found, in the units of that loss."""
     distances: np.ndarray
-    """How far the player is from a best response, relative to the size of the strategies."""
+    """How far the player is from a best response, relative to the size of the strategies.
+
+    It is infinite at a maximum, a saddle or a poor local minimum."""
     content: np.ndarray
     """Whether the player has no reason to move, within the tolerance."""
 

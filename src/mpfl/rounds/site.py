@@ -12,9 +12,10 @@ from mpfl.errors import InputError
 from mpfl.methods.deviation import Deviations, find_deviations
 from mpfl.methods.local_work import Control
 from mpfl.methods.method import Method
-from mpfl.model.group import Group, build_groups
+from mpfl.model.group import Group
 from mpfl.model.player import Player
 from mpfl.model.roster import Roster
+from mpfl.model.stacking import build_groups
 from mpfl.rounds.fingerprint import fingerprints
 from mpfl.rounds.links import Links, Parts
 from mpfl.rounds.round import SiteSetup, SiteState, commit, propose

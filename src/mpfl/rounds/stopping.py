@@ -32,7 +32,7 @@ class Windows:
         speed = float(np.linalg.norm(x - self.x)) / (round - self.opened)
         ratio = speed / self.speed if 0 < self.speed < np.inf else 1.0
         self.x, self.opened, self.speed = x, round, speed
-        size = yardstick(float(np.linalg.norm(x)), peak)
+        size = yardstick(float(np.linalg.norm(x)), peak, at_rest=ratio >= 1)
         if speed <= 1e-14 * size:  # only rounding moves it
             return 0.0
         return speed * length * max(1.0, ratio / (1 - ratio)) / size if ratio < 1 else np.inf
