@@ -70,7 +70,7 @@ class Calibration:
             return False
         scale = self.units[: roster.dimension]
         x, moved = point[: roster.dimension] / scale, (point - self.point)[: roster.dimension] / scale
-        travel = np.sqrt(np.add.reduceat(moved**2, roster.starts) / roster.sizes)
+        travel = roster.root_mean_squares(moved)
         moving = travel > 1e-4 * travel.max()
         if rebalance and moving.any():
             factors = np.where(moving, travel / np.exp(np.log(travel[moving]).mean()), 1.0)

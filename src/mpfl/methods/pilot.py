@@ -15,32 +15,18 @@ from typing import Any
 import numpy as np
 from numpy.linalg import norm
 
-from mpfl.methods.accuracy import yardstick
 from mpfl.methods.anderson import Anderson, History
 from mpfl.methods.calibration import Calibration, aggregated_terms
 from mpfl.methods.epoch import Epoch, Move, Reading
 from mpfl.methods.fallback import Fallback
 from mpfl.methods.local_work import Control, Mode
+from mpfl.methods.lookout import NOISE, ROUNDING, Lookout, Trouble
 from mpfl.model.roster import Roster
 
 _FIRST_DAMPING_EXPONENT = -3
 _FIRST_PATIENCE = 15
-_ROUNDING, _NOISE = 1e-15, 1e-12
-"""Relative residuals: one that cannot fall further, and one that is put down to rounding if it will not."""
-_MOST_MAGNIFICATION = 1e6
-"""Beyond this, a direction in which the residual does not change is taken to lie within a set of equilibria."""
-_SMALL_PLAYERS_SLACK = 30.0
-_ENDLESS_DRIFT = 1e10
 _MOST_DRIFTS = 3
-_DIVERGENT_GROWTH = 1e15
 _MOST_RETREATS = 30
-
-
-class Trouble(IntEnum):
-    NONE = 0
-    DIVERGED = 1
-    INFEASIBLE = 2
-    STALLED = 3
 
 
 class Phase(IntEnum):
@@ -57,20 +43,14 @@ class _State:
     calibration: Calibration
     epoch: Epoch
     fallback: Fallback
+    lookout: Lookout
     prices: np.ndarray
     price_steps: np.ndarray
     previous: np.ndarray
     """The last round's point."""
-    landmark: np.ndarray
-    """The point at which the residual last halved."""
-    player_peaks: np.ndarray
     phase: Phase
     mode: Mode
-    tol: float
     damping_exponent: int
-    landmark_length: float = math.inf
-    first_size: float = 0.0
-    peak: float = 0.0
     step_bits: int = 0
     retreats: int = 0
     settled: bool = False
@@ -93,14 +73,12 @@ class Pilot:
             Calibration(np.ones_like(zero), np.ones_like(zero), zero),
             Epoch.begin(History.empty(settings.capacity(len(zero)), len(zero)), zero, _FIRST_PATIENCE, pull=0.0),
             Fallback(zero),
+            Lookout(tol or 0.0, np.zeros(len(roster)), zero),
             prices=prices,
             price_steps=prices,
             previous=zero,
-            landmark=zero,
-            player_peaks=np.zeros(len(roster)),
             phase=Phase.CALIBRATE if steerable else Phase.ACCELERATE,
             mode=Mode.CALIBRATE if steerable else Mode.RESPOND,
-            tol=tol or 0.0,
             # Stiffness allows for all of an aggregate's terms moving together, which is rare after the first rounds.
             damping_exponent=_FIRST_DAMPING_EXPONENT - round(math.log2(aggregated_terms(roster)) / 2),
         )
@@ -142,15 +120,15 @@ class Pilot:
 
     def tighten(self) -> None:
         """The players are not content: go on to a hundredth of the tolerance, in units measured afresh."""
-        self._state.tol /= 100
+        self._state.lookout.tol /= 100
         self._state.settled, self._state.stale = False, self._steerable
 
     def decide(self, x: np.ndarray, increments: Any, notes: Any) -> np.ndarray | None:
         """Take a round's messages, made at `x`. Returns the step to send, if any, and updates `control`."""
         state, point = self._state, np.concatenate([x, self._state.prices])
         units = state.calibration.units.copy()
-        state.peak, state.settled = max(state.peak, float(norm(x))), state.phase is Phase.REST
-        state.player_peaks = np.maximum(state.player_peaks, self._by_player(x))
+        state.lookout.note(self._roster, x)
+        state.settled = state.phase is Phase.REST
         move = None
         if state.stale:
             state.phase, state.mode, state.stale, state.settled = Phase.CALIBRATE, Mode.CALIBRATE, False, False
@@ -188,7 +166,7 @@ class Pilot:
             return
         if not state.calibration.was_stale:
             state.trouble = state.suspicion
-        state.fallback.merit = state.landmark_length = math.inf  # measured in the old units
+        state.fallback.merit = state.lookout.landmark_length = math.inf  # measured in the old units
         state.suspicion = Trouble.NONE
         self._begin_epoch(point / state.calibration.units)
 
@@ -200,90 +178,45 @@ class Pilot:
         state.phase, state.mode = Phase.ACCELERATE, Mode.RESPOND
 
     def _accelerate(self, reading: Reading) -> Move | None:
-        state, epoch = self._state, self._state.epoch
+        state, epoch, lookout = self._state, self._state.epoch, self._state.lookout
         if not math.isfinite(reading.length):
             state.retreats += 1
-            if state.first_size and state.retreats <= _MOST_RETREATS:
+            if lookout.first_size and state.retreats <= _MOST_RETREATS:
                 return epoch.retreat(reading.point)
             state.trouble, state.undefined_at = Trouble.DIVERGED, int(np.isfinite(reading.residual).argmin())
             return None
-        state.retreats, state.first_size = 0, state.first_size or float(norm(reading.point)) + reading.length
+        state.retreats, lookout.first_size = 0, lookout.first_size or float(norm(reading.point)) + reading.length
         epoch.observe(reading)
 
-        size, scaled_size = self._sizes(reading.point, at_rest=False)
-        damping = max(1.0, self.control.damping)
-        if reading.length <= _ROUNDING * scaled_size / damping:
+        damping = max(1.0, self.control.damping)  # more of it shortens the residual, but not the error
+        if reading.length * damping <= ROUNDING * lookout.sizes(reading.point, self.scale)[0]:
             state.phase, state.settled = Phase.REST, True
-            return None
-        if self._is_accurate(reading, size, scaled_size):
+        elif lookout.is_accurate(self._roster, state.calibration, epoch, reading):
             state.settled = True
-            return None
-        if state.drifts and norm(epoch.best) > _DIVERGENT_GROWTH * max(state.first_size, 1.0):
-            state.trouble = self._growing(epoch.best)
-            return None
-        if self._drifts_for_ever(reading):
-            state.drifts, state.suspicion = state.drifts + 1, self._growing(reading.point)
+        elif state.drifts and lookout.is_beyond_all_bounds(epoch.best):
+            state.trouble = lookout.diagnose(self._roster, epoch.best, drifting=True)
+        elif lookout.sees_drift(epoch, reading):
+            state.drifts += 1
+            state.suspicion = lookout.diagnose(self._roster, reading.point, drifting=True)
             if self._steerable and state.drifts <= _MOST_DRIFTS:
                 state.phase, state.mode = Phase.CALIBRATE, Mode.CALIBRATE
             else:
                 state.trouble = state.suspicion
-            return None
-        noise = min(_NOISE, state.tol or _NOISE) / damping
-        if epoch.idle > 5 and epoch.best_length <= noise * self._sizes(epoch.best, epoch.idle >= epoch.patience)[1]:
-            state.phase = Phase.REST
-            return Move(epoch.best - reading.point)
-        return epoch.next_move() or self._end_epoch(reading.point)
-
-    def _sizes(self, point: np.ndarray, at_rest: bool) -> tuple[float, float]:
-        """What errors are relative to, in the game's units and in calibrated ones. Prices can grow, so do not count."""
-        scaled = point[: self._size]
-        length = float(norm(scaled * self.scale))
-        size = yardstick(length, self._state.peak, at_rest)
-        return size, float(norm(scaled)) if size == length else size / self.scale.max()
-
-    def _is_accurate(self, reading: Reading, size: float, scaled_size: float) -> bool:
-        """Estimate the error as the residual times the most that recent moves have been seen to magnify one."""
-        epoch, allowed = self._state.epoch, self._state.tol * np.array([scaled_size, size])
-        if reading.length > min(allowed[0], epoch.first_length / 10) or epoch.rounds < 3 or epoch.history.count < 2:
-            return False
-        # A player whose strategy is small, though not zero, needs digits of its own.
-        x = reading.point[: self._size] * self.scale
-        shares = self._by_player(reading.point[: self._size]) * math.sqrt(self._size)
-        vanished = self._by_player(x) <= 1e-6 * self._state.player_peaks
-        smallest = shares.min(where=(shares > 10 * allowed[0]) | ~vanished, initial=scaled_size)
-        allowed[0] = min(allowed[0], _SMALL_PLAYERS_SLACK * self._state.tol * smallest)
-        weights = np.concatenate([self.scale, np.zeros_like(self._state.prices)])
-        lengths = np.array([reading.length, norm(reading.residual * weights)])
-        errors = epoch.history.magnification(epoch.pull, weights) * reading.length
-        if (np.clip(errors, lengths, _MOST_MAGNIFICATION * lengths) > allowed).any():
-            return False
-        if (shared := self._roster.shared) is None:
-            return True
-        # Each row must hold to the digits of its own terms, of which a large coefficient on a zero has none.
-        calibration = self._state.calibration
-        gaps = (reading.residual * calibration.units * calibration.stiffness)[self._size :]
-        terms = abs(shared.matrix) @ np.abs(x)
-        return bool((np.abs(gaps) <= _SMALL_PLAYERS_SLACK * self._state.tol * terms).all())
-
-    def _by_player(self, vector: np.ndarray) -> np.ndarray:
-        """The root mean square of each player's coordinates."""
-        return np.sqrt(np.add.reduceat(vector**2, self._roster.starts) / self._roster.sizes)
-
-    def _drifts_for_ever(self, reading: Reading) -> bool:
-        state = self._state
-        if reading.length < state.landmark_length / 2:
-            state.landmark, state.landmark_length = reading.point, reading.length
-        is_trial = reading.length > 4 * state.epoch.best_length
-        if is_trial or state.landmark_length <= _NOISE * norm(state.landmark):  # or wandering among equilibria
-            return False
-        return bool(norm(reading.point - state.landmark) > _ENDLESS_DRIFT * max(reading.length, state.landmark_length))
+        else:
+            size = lookout.sizes(epoch.best, self.scale, at_rest=epoch.idle >= epoch.patience)[0]
+            if epoch.idle > 5 and epoch.best_length * damping <= min(NOISE, lookout.tol or NOISE) * size:
+                state.phase = Phase.REST
+                return Move(epoch.best - reading.point)
+            return epoch.next_move() or self._end_epoch(reading.point)
+        return None
 
     def _end_epoch(self, point: np.ndarray) -> Move | None:
         state, epoch, calibration = self._state, self._state.epoch, self._state.calibration
         move = Move(epoch.outcome - point)
         if not self._steerable:
             if epoch.patience > 10 * _FIRST_PATIENCE:
-                return self._give_up(point)
+                state.trouble = state.lookout.diagnose(self._roster, point, drifting=False)
+                return move
             self._begin_epoch(epoch.outcome)
             return move
 
@@ -307,26 +240,18 @@ class Pilot:
             if not fallback.adopts(reading):
                 return Move(fallback.haven - reading.point)
         coupling = 0.0
-        if notes is not None and reading.length > _NOISE * norm(reading.point):
+        if notes is not None and reading.length > NOISE * norm(reading.point):
             move = reading.point * state.calibration.units - state.previous
             coupling = state.calibration.coupling(self._roster, notes, move, strict=fallback.fruitless >= 2)
         advance = fallback.advance(reading, coupling)
         if fallback.is_hopeless:
-            return self._give_up(reading.point)
+            state.trouble = state.lookout.diagnose(self._roster, reading.point, drifting=False)
+            return Move(fallback.haven - reading.point)
         if advance is None:
             self._begin_epoch(reading.point)
             return None
         move_on, state.mode = advance
         return move_on
-
-    def _give_up(self, point: np.ndarray) -> Move | None:
-        """Name the trouble by what has grown: the prices, the strategies, or nothing."""
-        state = self._state
-        state.trouble = Trouble.STALLED if norm(point) < 100 * state.first_size else self._growing(point)
-        return None
-
-    def _growing(self, point: np.ndarray) -> Trouble:
-        return Trouble.INFEASIBLE if norm(point[self._size :]) > 10 * norm(point[: self._size]) else Trouble.DIVERGED
 
     def snapshot(self) -> dict[str, np.ndarray]:
         """All changing state, by name."""

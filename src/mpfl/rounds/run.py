@@ -11,7 +11,7 @@ import numpy as np
 from mpfl.errors import InputError
 from mpfl.methods.accuracy import yardstick
 from mpfl.methods.local_work import Control, Mode
-from mpfl.methods.pilot import Trouble
+from mpfl.methods.lookout import Trouble
 from mpfl.rounds.engine import Engine, Rows
 from mpfl.rounds.explain import explain
 from mpfl.rounds.links import CONTROL_BYTES
