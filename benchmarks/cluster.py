@@ -81,11 +81,11 @@ def memory_target():
 
 
 def speed_target():
-    game, method = clinics(2_000), mpfl.pearl_svrg(0.01, 400, 200)
+    game, method = clinics(2_000), mpfl.pearl_svrg(0.01, 1_600, 200)
     timings = {1: [], 2: []}
     for _ in range(3):
         for workers, each in timings.items():
-            each.append(timed_solve(game, method, tol=None, max_rounds=30, runner=RayRunner(workers))[2])
+            each.append(timed_solve(game, method, tol=None, max_rounds=16, runner=RayRunner(workers))[2])
     one, two = min(timings[1]), min(timings[2])
     detail = f"{1e3 * one:.0f} and {1e3 * two:.0f} ms a round"
     return Target("Speed of two one-core workers, to one's", one / two, at_least=1.6, detail=detail)
