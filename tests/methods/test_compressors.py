@@ -59,6 +59,16 @@ def test_rand_k_draws_every_subset_alike(dimension, k):
     assert chisquare(counts).pvalue > 1e-4
 
 
+def test_rand_k_of_a_long_vector_keeps_every_coordinate_and_pair_alike():
+    vector = np.arange(1.0, 41.0)
+    decoded = transmit(mpfl.RandK(10), np.tile(vector, (20_000, 1)))[0]
+    kept = 1.0 * (decoded != 0)
+    np.testing.assert_array_equal(decoded, kept * 4 * vector)
+    assert (kept.sum(1) == 10).all()
+    expected = np.where(np.eye(40), 10 / 40, 10 / 40 * 9 / 39)
+    np.testing.assert_allclose(kept.T @ kept / len(kept), expected, atol=0.012)
+
+
 def test_top_k_keeps_the_largest_and_says_it_is_biased():
     vector = np.array([[1.0, -7.0, 0.5, 3.0, -2.0]])
     assert transmit(mpfl.TopK(2), vector)[0].tolist() == [[0, -7, 0, 3, 0]]

@@ -18,6 +18,8 @@ from mpfl.errors import InputError
 from mpfl.methods.packing import pack, unpack
 from mpfl.model import randomness
 
+_SHORT = 32
+
 
 class Compressor(Part):
     """Subclass this, with `encode`, `decode` and `omega`, to add a compressor.
@@ -102,25 +104,35 @@ class RandK(_Sparsifier):
     """
 
     def encode(self, vector: Array, key: Array) -> Array:
-        kept = _shuffle(jnp.arange(self.k), randomness.as_stream(key), len(vector))
-        return (vector.at[kept].get(mode="promise_in_bounds") * (len(vector) / self.k)).astype(np.float32)
+        if len(vector) <= _SHORT:
+            values = jnp.where(self._selection(key, len(vector)), vector, 0.0).sum(1)
+        else:
+            values = vector.at[_shuffle(self.k, key, len(vector))].get(mode="promise_in_bounds")
+        return (values * (len(vector) / self.k)).astype(np.float32)
 
     def decode(self, message: Array, key: Array, dimension: int) -> Array:
-        kept = _shuffle(jnp.arange(self.k), randomness.as_stream(key), dimension)
+        if dimension <= _SHORT:
+            return jnp.where(self._selection(key, dimension), message[:, None], 0.0).sum(0)
+        kept = _shuffle(self.k, key, dimension)
         return jnp.zeros(dimension).at[kept].set(message, unique_indices=True, mode="promise_in_bounds")
+
+    def _selection(self, key: Array, dimension: int) -> Array:
+        """A row for each kept coordinate, marking it. On a short vector this is quicker than a shuffle."""
+        draws = randomness.words(randomness.as_stream(key), (dimension,))
+        return (draws[:, None] > draws).sum(1, dtype=np.int32) == jnp.arange(self.k)[:, None]
 
     def omega(self, dimension: int) -> float:
         return dimension / self.k - 1
 
 
-def _shuffle(places: Array, stream: Array, size: int) -> Array:
-    """Where a random permutation of 0 … size − 1 sends `places`, at a cost that does not depend on `size`.
+def _shuffle(count: int, key: Array, size: int) -> Array:
+    """The first `count` of a random permutation of 0 … size − 1, at a cost that does not depend on `size`.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway. The closing rotation makes each coordinate's chance
     of being drawn exactly equal, which is all that unbiasedness and ω rest on.
     """
     passes = 12
-    words = randomness.words(stream, (2, passes + 1))
+    words = randomness.words(randomness.as_stream(key), (2, passes + 1))
     pivots = ((words[0] >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)).astype(np.int32)
     factors, offsets = words[1].astype(np.uint32) | np.uint32(1), (words[1] >> np.uint64(32)).astype(np.uint32)
 
@@ -130,7 +142,7 @@ def _shuffle(places: Array, stream: Array, size: int) -> Array:
         coin = jnp.maximum(places, partners).astype(np.uint32) * factor + offset
         return jnp.where(coin >> np.uint32(31), partners, places), None
 
-    places, _ = jax.lax.scan(swap, places.astype(np.int32), (pivots[1:], factors[1:], offsets[1:]), unroll=True)
+    places, _ = jax.lax.scan(swap, jnp.arange(count, dtype=np.int32), (pivots[1:], factors[1:], offsets[1:]))
     return jnp.where(places < pivots[0], places + size, places) - pivots[0]
 
 
