@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,11 +75,15 @@ def test_killing_actors_and_a_node_changes_no_result(cluster, monkeypatch):
     def disturbed(actors, requests):
         match next(exchanges):
             case 15:
-                ray.kill(actors._actors[0], no_restart=False)  # Ray restarts it, with its state reset
+                pid = ray.get(actors._actors[0].__ray_call__.remote(lambda _: os.getpid()))
+                os.kill(pid, signal.SIGKILL)  # Ray restarts it, with its state reset
             case 35:
                 kill_second_node(cluster)
             case 55:
                 ray.kill(actors._actors[1])
+                with suppress(ray.exceptions.RayActorError):  # the kill takes a moment
+                    while True:
+                        ray.get(actors._actors[1].started.remote())
         return exchange(actors, requests)
 
     monkeypatch.setattr(Actors, "exchange", disturbed)
