@@ -49,5 +49,13 @@ from .rounds.result import EquilibriumCheck as EquilibriumCheck
 from .rounds.result import NotConverged as NotConverged
 from .rounds.result import Result as Result
 from .rounds.result import Status as Status
+from .runners.grpc import Authority as Authority
+from .runners.grpc import GrpcRunner as GrpcRunner
+from .runners.grpc import Outcome as Outcome
+from .runners.grpc import PlayerMissing as PlayerMissing
+from .runners.grpc import join as join
+from .runners.grpc import request_certificate as request_certificate
+from .runners.grpc import serve as serve
 from .runners.local import LocalRunner as LocalRunner
+from .runners.ray import RayRunner as RayRunner
 from .runners.solve import solve as solve

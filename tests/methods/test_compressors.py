@@ -12,6 +12,7 @@ import mpfl
 from mpfl.methods.packing import pack, unpack
 from mpfl.model import randomness
 from mpfl.rounds.channel import Channel
+from mpfl.rounds.layout import Layout
 
 DIMENSION = 11
 UNBIASED = [mpfl.RandK(1), mpfl.RandK(4), mpfl.Quantize(1), mpfl.Quantize(3), mpfl.Quantize(8), mpfl.Natural()]
@@ -22,8 +23,10 @@ def transmit(compressor, rows):
     with jax.enable_x64(True):
         channel = Channel.of(np.arange(len(rows)), np.full(len(rows), rows.shape[1]), compressor)
         messages = channel.encode(rows.ravel(), 7, 3)
-        packed = channel.pack(messages)
-        decoded = channel.decode(channel.unpack(packed), 7, 3)
+        layout = Layout(channel)
+        octets = layout.pack(messages)
+        packed = [octets[start:end] for start, end in itertools.pairwise(layout.offsets)]
+        decoded = channel.decode(layout.unpack(octets), 7, 3)
         np.testing.assert_array_equal(decoded, channel.decode(messages, 7, 3))
         assert sum(map(len, packed)) == channel.total_bytes
     return decoded.reshape(rows.shape), packed

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 
 import equinox as eqx
 import jax
@@ -12,7 +11,7 @@ from mpfl.arrays import Array, Part, PyTree
 from mpfl.methods.compressors import Compressor
 from mpfl.model import randomness
 from mpfl.model.partition import Partition, classify
-from mpfl.rounds.layout import Layout, bytes_of
+from mpfl.rounds.layout import bytes_of
 
 Messages = tuple[PyTree, ...]
 """For each cohort of a channel, its members' messages stacked along axis 0."""
@@ -60,16 +59,6 @@ class Channel(Part):
     def total_bytes(self) -> int:
         """The bytes of all the players' messages."""
         return sum(len(places) * length for places, length in zip(self.partition.places, self.lengths, strict=True))
-
-    def pack(self, messages: Messages) -> list[bytes]:
-        """Each player's message as bytes, in player order."""
-        layout = Layout(self)
-        packed = layout.pack(messages)
-        return [packed[start:end] for start, end in pairwise(layout.offsets)]
-
-    def unpack(self, packed: Sequence[bytes]) -> Messages:
-        """The inverse of `pack`, for messages of the right `lengths`."""
-        return Layout(self).unpack(b"".join(packed))
 
     def forms(self) -> list[PyTree]:
         """The shapes and types of one member's message, for each cohort."""

@@ -53,9 +53,7 @@ class LearningFile(GameFile):
         study = self._study(features, samples)
         for name, training in study.training.items():
             if constant := [feature for feature, same in zip(features, training.constant, strict=True) if same]:
-                notes.append(
-                    f"Site {name!r} has one value only for {some(constant)}: the saved coefficient is 0."
-                )
+                notes.append(f"Site {name!r} has one value only for {some(constant)}: the saved coefficient is 0.")
         game = Game([self._site(name, study) for name in samples], Mean())
         sizes = f"{counted(len(samples), 'site')}, {counted(len(features), 'feature')}"
         description = f"Personalised {self.task} regression of {self.target}: {sizes}"
