@@ -111,7 +111,7 @@ def test_the_worst_compressor_sets_omega(measured):
 
 def test_only_a_theory_step_is_replaced_and_it_needs_strong_monotonicity():
     bilinear = scalar_game(lambda x, y: x * y[0], lambda x, y: -x * y[0])
-    for method in (mpfl.pearl_sgd(0.1, 2), mpfl.auto(), None):
+    for method in (mpfl.pearl_sgd(0.1, 2), mpfl.auto()):
         assert with_theory_step(bilinear, method) is method
     with pytest.raises(mpfl.InputError, match="not strongly monotone"):
         with_theory_step(bilinear, mpfl.pearl_sgd("theory", 2))

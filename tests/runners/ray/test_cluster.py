@@ -90,7 +90,8 @@ def test_killing_actors_and_a_node_changes_no_result(cluster, monkeypatch):
     with jax.enable_x64(True):
         job = replace(plan(game.roster, method, **settings), checkpoint_seconds=0.0)
         result = RayRunner(options={"max_restarts": 1, "max_task_retries": 1}).run(game, job)
-    assert result.transport["restarts"] >= 3
+    # An actor outlives its node for a moment, so that loss may fall within the recovery from the next.
+    assert result.transport["restarts"] >= 2
     assert_same_run(result, mpfl.solve(game, method, **settings), 1e-12)
 
 
