@@ -14,6 +14,8 @@ from mpfl.arrays import compile_with
 from mpfl.rounds.channel import Channel
 
 STEP_SIZE, STEPS, BATCH, ROUNDS = 5e-4, 20, 10, 4000
+WHOLE_SOLVE = 17_000
+"""The rounds that PEARL-SVRG needs. The Numba loop has no set-up, so it is compared over a run of real length."""
 COMPRESSORS = {
     "Rand-k": lambda d: mpfl.RandK(d // 2),
     "Top-k": lambda d: mpfl.TopK(d // 2),
@@ -27,12 +29,12 @@ def solver(game, method, rounds=ROUNDS):
     return lambda: mpfl.solve(game, method, tol=None, max_rounds=rounds, progress=False).x
 
 
-def microseconds_a_round(actions, repeats=5):
+def microseconds_a_round(actions, repeats=5, rounds=ROUNDS):
     """Warm timings, taken in turn so that a slow spell of the machine falls on all alike."""
     for action in actions.values():
         action()
     timings = [{name: best_seconds(action, 1) for name, action in actions.items()} for _ in range(repeats)]
-    return {name: 1e6 * min(timing[name] for timing in timings) / ROUNDS for name in actions}
+    return {name: 1e6 * min(timing[name] for timing in timings) / rounds for name in actions}
 
 
 def loop_targets(name, recipe, faster_built_in, faster_users):
@@ -44,25 +46,29 @@ def loop_targets(name, recipe, faster_built_in, faster_users):
         with jax.enable_x64(True):
             return np.asarray(plain_loop(data, x0, STEP_SIZE, ROUNDS, STEPS, BATCH, svrg))
 
+    def by_numba(rounds=ROUNDS):
+        return numba_loop(*data["a"].shape, STEPS, BATCH, svrg)(*data.values(), x0, STEP_SIZE, rounds)
+
     actions = {
         "built-in": solver(game, method),
         "user's": solver(users_game, method),
         "plain": plain,
-        "Numba": lambda: numba_loop(*data["a"].shape, STEPS, BATCH, svrg)(*data.values(), x0, STEP_SIZE, ROUNDS),
+        "Numba": by_numba,
     }
     answer = np.array(solve_system(game, quadratic_system))
     distances = [np.linalg.norm(action() - answer) for action in actions.values()]
     assert max(distances) < 1.5 * min(distances), "the loops must be doing the same work"
     times = microseconds_a_round(actions, repeats=3)
+    whole = {"built-in": solver(game, method, WHOLE_SOLVE), "Numba": lambda: by_numba(WHOLE_SOLVE)}
 
-    def ratio(slower, faster, **bound):
+    def ratio(times, slower, faster, **bound):
         detail = f"{times[slower]:.0f} µs / {times[faster]:.0f} µs"
         return Target(f"{name}: {slower} loop / {faster} loop", times[slower] / times[faster], **bound, detail=detail)
 
     return [
-        ratio("plain", "built-in", at_least=faster_built_in),
-        ratio("plain", "user's", at_least=faster_users),
-        ratio("built-in", "Numba", at_most=1.5),
+        ratio(times, "plain", "built-in", at_least=faster_built_in),
+        ratio(times, "plain", "user's", at_least=faster_users),
+        ratio(microseconds_a_round(whole, 3, WHOLE_SOLVE), "built-in", "Numba", at_most=1.5),
     ]
 
 
