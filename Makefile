@@ -21,9 +21,8 @@ lint: $(VENV)/installed-dev
 docs: $(VENV)/installed-dev
 	$(BIN)/mkdocs build --strict
 
-PAGE ?= docs/reference/command.md
-command-reference:
-	$(BIN)/typer mpfl.cli.app utils docs --name mpfl --title 'The command' --output $(PAGE)
+command-reference: $(VENV)/installed
+	$(BIN)/typer mpfl.cli.app utils docs --name mpfl --title 'The command' --output docs/reference/command.md
 
 bench: $(VENV)/installed-dev
 	$(BIN)/pip install --quiet --group bench

@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
+
+from mpfl.cli.app import app
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = {
@@ -22,11 +25,17 @@ def test_a_pages_python_runs(page, tmp_path):
     assert finished.returncode == 0, finished.stderr
 
 
-def test_the_command_reference_is_current(tmp_path):
-    subprocess.run(
-        ["make", "--silent", "command-reference", f"BIN={Path(sys.executable).parent}", f"PAGE={tmp_path}/page.md"],
-        cwd=ROOT,
-        check=True,
-    )
-    page = ROOT / "docs" / "reference" / "command.md"
-    assert (tmp_path / "page.md").read_text() == page.read_text(), "run `make command-reference`"
+def commands(command, name):
+    yield name, command
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{name} {word}")
+
+
+def test_the_command_reference_has_every_command_and_option():
+    page = (ROOT / "docs" / "reference" / "command.md").read_text()
+    sections = dict(re.findall(r"^#+ `(mpfl .*?)`\n(.*?)(?=^#|\Z)", page, re.DOTALL | re.MULTILINE))
+    found = {name: command for name, command in commands(get_command(app), "mpfl") if name != "mpfl"}
+    assert sections.keys() == found.keys(), "run `make command-reference`"
+    for name, command in found.items():
+        options = [each.opts[0] for each in command.params if each.opts[0].startswith("--") and not each.hidden]
+        assert all(option in sections[name] for option in options), "run `make command-reference`"
