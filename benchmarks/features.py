@@ -116,7 +116,11 @@ def measure(feature, interface, scale):
                 "method" if key == "name" else key.replace("_", "-"): value for key, value in workload.method.items()
             }
             command += [f"--{key}={value}" for key, value in (options | {"tol": "none", "max-rounds": ROUNDS}).items()]
-        (_, cold, peak), (_, warm, _) = (run(command, folder / "cache") for _ in range(2))
+        _, cold, peak = run(command, folder / "cache")
+        compiled = set(folder.glob("cache/**/*-cache"))
+        _, warm, _ = run(command, folder / "cache")
+        assert compiled
+        assert set(folder.glob("cache/**/*-cache")) == compiled, "a second run must compile nothing"
         return cold, warm, peak
 
 
@@ -147,9 +151,6 @@ def main():
         targets.append(
             Target(f"{interface}: worst warm time at 10x / at usual size", growth, at_most=12, detail=feature)
         )
-        if interface == "command":
-            share, feature = max((usual[1] / usual[0], feature) for feature, (usual, _) in found.items())
-            targets.append(Target("command: worst second run / first run", share, at_most=0.9, detail=feature))
     return report("Features", targets)
 
 

@@ -1,7 +1,9 @@
 """Finding a table in a file: the header is the first row that has the columns asked for."""
 
+import gc
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
@@ -30,8 +32,20 @@ class _Header:
 def read_table(spec: TableSpec, *wanted: Wanted) -> Table:
     """Read every row under the header that has the `wanted` columns. Only empty rows go without a word."""
     choices = [(names,) if isinstance(names, str) else names for names in wanted]
-    with open_grids(spec) as grids:
+    with _collector_paused(), open_grids(spec) as grids:
         return _read_body(spec, _choose_header(spec, grids, choices))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Rows hold no cycles, yet a list for each would set off full collections that double the time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _choose_header(spec: TableSpec, grids: list[Grid], wanted: list[tuple[str, ...]]) -> _Header:
