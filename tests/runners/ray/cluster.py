@@ -19,6 +19,10 @@ import psutil
 
 NOT_ISOLATED = "Ray starts only in a network namespace: unshare -n sh -c 'ip link set lo up && COMMAND'"
 
+# Ray forks to start its servers. Once a process has used gRPC, gRPC's fork handlers abort some of its children
+# (https://github.com/grpc/grpc/issues/43055). gRPC reads this at its first use, so it is set on import.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
 
 def isolated():
     return [name for name, interface in psutil.net_if_stats().items() if interface.isup] == ["lo"]
