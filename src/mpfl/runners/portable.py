@@ -1,6 +1,7 @@
 """Pickling a game for processes of our own: a rehearsal's children, or Ray's workers.
 
 Cloudpickle alone breaks Equinox modules, which strategies and methods may be, in the two ways that are mended here.
+Nothing from another party is ever unpickled.
 """
 
 import dataclasses
@@ -14,18 +15,37 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from mpfl.errors import InputError
 from mpfl.model.shape import Shape
 
 
 class Portable:
-    """Is pickled as `content` is by `cloudpickle`, the library or Ray's copy of it, and unpickles as that content."""
+    """Is pickled as `content` is by `cloudpickle`, the library or Ray's copy of it, and unpickles as a `Parcel`."""
 
-    def __init__(self, content: Any, cloudpickle: ModuleType) -> None:
-        self._content, self._cloudpickle = content, cloudpickle
+    def __init__(self, content: Any, what: str, cloudpickle: ModuleType) -> None:
+        self._content, self._what, self._cloudpickle = content, what, cloudpickle
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _pickler(self._cloudpickle)(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self._content)
-        return pickle.loads, (file.getvalue(),)
+        try:
+            _pickler(self._cloudpickle)(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self._content)
+        except (pickle.PicklingError, TypeError, NotImplementedError) as error:
+            raise InputError(f"{self._what} cannot be handed to another process: {error}") from error
+        return Parcel, (file.getvalue(), self._what)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    """Content that has arrived. Its receiver opens it, so that a fault in it is an ordinary error."""
+
+    pickled: bytes = dataclasses.field(repr=False)
+    what: str
+
+    def open(self) -> Any:
+        try:
+            with jax.enable_x64(True):  # or JAX's float64 arrays would come out rounded to float32
+                return pickle.loads(self.pickled)
+        except ImportError as error:
+            raise InputError(f"{self.what} needs a module that its worker cannot import: {error}") from error
 
 
 @cache

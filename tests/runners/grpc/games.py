@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import LinearConstraint
@@ -58,6 +59,16 @@ def networks():
     tables = np.random.default_rng(0).standard_normal((2, 10, 3))
     game = mpfl.Game([mpfl.Player(loss, Network(np.zeros(3), jnp.tanh), table) for table in tables])
     return game, mpfl.c_pearl_sgd(0.02, 2, compressor=Scaled(4.0))
+
+
+def beyond_float32():
+    """Its data is a JAX array, and its equilibrium of 0.03 lies in digits that float32 does not hold."""
+
+    def loss(own, others, row):
+        return ((own - (row - 1e6) - others / 2) ** 2).sum()
+
+    with jax.enable_x64(True):
+        return mpfl.Game([mpfl.Player(loss, np.zeros(1), jnp.array([[1e6 + 0.01], [1e6 + 0.02]]))] * 2)
 
 
 def chain():

@@ -2,6 +2,10 @@
 
 import multiprocessing
 import os
+import time
+from contextlib import suppress
+
+import psutil
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["mpfl.runners.grpc.rehearsal", "mpfl.cli.app", "mpfl.cli.output", "scipy.optimize"])
@@ -13,6 +17,15 @@ def start(function, *arguments):
     process = _context.Process(target=function, args=arguments, daemon=True)
     process.start()
     return process
+
+
+def await_end(process):
+    """Of a `psutil.Process` that is not our child, so that nobody may ever collect it."""
+    deadline = time.monotonic() + 120
+    with suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline, f"{process} is still running"
+            time.sleep(0.02)
 
 
 def command(folder, *arguments):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 
 import numpy as np
@@ -13,7 +14,8 @@ import psutil
 import pytest
 
 import mpfl
-from tests.runners.grpc.games import assert_same_run, networks
+from tests.runners.grpc.games import assert_same_run, beyond_float32, networks
+from tests.runners.grpc.processes import await_end
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +61,17 @@ def test_equinox_classes_of_a_script_reach_the_players():
     np.testing.assert_allclose(remote.x[1].weights, local.x[1].weights, atol=1e-6)
 
 
+def test_float64_arrays_of_jax_reach_the_players_unrounded():
+    np.testing.assert_allclose(mpfl.solve(beyond_float32(), runner="grpc").x, 0.03, rtol=1e-6)
+
+
+def test_a_player_who_cannot_be_pickled_is_named():
+    lock = threading.Lock()
+    player = mpfl.Player(lambda own, others, _: own @ own + lock.locked(), np.zeros(1), name="alder")
+    with pytest.raises(mpfl.InputError, match=r"^player 'alder' cannot be handed to another process: .*lock"):
+        mpfl.solve(mpfl.Game([player]), runner="grpc")
+
+
 def test_a_player_with_a_million_parameters():
     """Its messages are beyond gRPC's default limit of 4 MB in both directions."""
 
@@ -93,14 +106,5 @@ def test_no_process_or_key_outlives_a_killed_coordinator(tmp_path):
             assert coordinator.poll() is None
             time.sleep(0.05)
         coordinator.kill()
-
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 60
-    while any(map(running, family)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    for process in family:
+        await_end(process)

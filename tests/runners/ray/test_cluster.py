@@ -6,15 +6,18 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -25,7 +28,8 @@ from mpfl.runners.ray.actors import Actors
 from mpfl.runners.ray.runner import RayRunner
 from mpfl.runners.ray.tasks import map_unordered
 from mpfl.runners.solve import plan
-from tests.runners.grpc.games import assert_same_run, chain, networks, trio
+from tests.runners.grpc.games import assert_same_run, beyond_float32, chain, networks, trio
+from tests.runners.grpc.processes import await_end
 from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
 
 pytestmark = [
@@ -66,32 +70,42 @@ def test_two_nodes_match_the_local_runner(cluster, game, method):
     assert 8 * result.transport["payload_bytes_up"] == result.bits_up
 
 
-def test_killing_actors_and_a_node_changes_no_result(cluster, monkeypatch):
+def test_killing_actors_and_a_node_changes_no_result(cluster, monkeypatch, caplog):
     import ray
 
     game, exchange, exchanges = trio(chain()), Actors.exchange, iter(range(10**6))
     method, settings = mpfl.c_pearl_sgd(0.05, 5, 4, mpfl.TopK(1)), {"tol": None, "max_rounds": 40}
 
+    def process_of(actor):
+        return psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
+
+    def node_of(actor):
+        return ray.get(actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
+
     def disturbed(actors, requests):
-        match next(exchanges):
-            case 15:
-                pid = ray.get(actors._actors[0].__ray_call__.remote(lambda _: os.getpid()))
-                os.kill(pid, signal.SIGKILL)  # Ray restarts it, with its state reset
-            case 35:
+        if (step := next(exchanges)) in (15, 35, 55):
+            # The second node's actor goes first: Ray could not restart it once that node is gone.
+            near, far = sorted(actors._actors.values(), key=lambda each: node_of(each) != cluster.head_node.node_id)
+            process = process_of(near if step == 55 else far)
+            if step == 15:
+                process.kill()  # Ray restarts it, with its state reset
+            elif step == 35:
                 kill_second_node(cluster)
-            case 55:
-                ray.kill(actors._actors[1])
-                with suppress(ray.exceptions.RayActorError):  # the kill takes a moment
-                    while True:
-                        ray.get(actors._actors[1].started.remote())
+            else:
+                ray.kill(near)
+            await_end(process)
+            while step == 15:  # until it is back, or the runner might give it up and replace it
+                with suppress(ray.exceptions.ActorUnavailableError):
+                    ray.get(far.started.remote(), timeout=120)
+                    break
         return exchange(actors, requests)
 
     monkeypatch.setattr(Actors, "exchange", disturbed)
     with jax.enable_x64(True):
         job = replace(plan(game.roster, method, **settings), checkpoint_seconds=0.0)
         result = RayRunner(options={"max_restarts": 1, "max_task_retries": 1}).run(game, job)
-    # An actor outlives its node for a moment, so that loss may fall within the recovery from the next.
-    assert result.transport["restarts"] >= 2
+    assert result.transport["restarts"] == 3
+    assert sum("is replaced" in message for message in caplog.messages) == 2
     assert_same_run(result, mpfl.solve(game, method, **settings), 1e-12)
 
 
@@ -120,6 +134,28 @@ def test_a_fault_in_a_player_and_a_lack_of_room_are_plain_errors(cluster):
         mpfl.solve(mpfl.Game([broken]), runner="ray")
     with pytest.raises(mpfl.MpflError, match=r"did not start 1 of 1 workers .*'num_gpus': 2"):
         mpfl.solve(trio(), runner=RayRunner(num_gpus=2, timeout=1))
+
+
+def test_float64_arrays_of_jax_reach_actors_and_tasks_unrounded(cluster):
+    game = beyond_float32()
+    np.testing.assert_allclose(mpfl.solve(game, runner=RayRunner(workers=1)).x, 0.03, rtol=1e-6)
+    [(_, dtype)] = map_unordered(lambda game, place: game.players[place].data.dtype, game, [0])
+    assert dtype == np.float64
+
+
+def test_what_cannot_reach_a_worker_is_a_plain_error(cluster, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def loss(own, others, _):\n    return own @ own")
+    monkeypatch.syspath_prepend(tmp_path)
+    lock = threading.Lock()
+    faults = {
+        "a module that its worker cannot import: No module named 'only_here'$": import_module("only_here").loss,
+        "cannot be handed to another process: cannot pickle '_thread.lock' object$": lambda *_: lock.locked(),
+    }
+    for fault, loss in faults.items():
+        with pytest.raises(mpfl.InputError, match=fault):
+            mpfl.solve(mpfl.Game([mpfl.Player(loss, np.zeros(1))]), runner="ray")
+        with pytest.raises(mpfl.InputError, match=fault):
+            list(map_unordered(lambda *_: None, loss, [0]))
 
 
 def test_a_worker_gets_its_gpu_a_scripts_classes_and_objects_from_the_store(cluster):

@@ -41,6 +41,16 @@ def test_an_address_where_nothing_listens_is_refused_at_once(monkeypatch):
             mpfl.solve(trio(), runner=RayRunner(address=f"127.0.0.1:{reserved.getsockname()[1]}"))
 
 
+def test_a_cluster_of_another_version_is_a_plain_error(monkeypatch):
+    class Mismatched(Unconnected):
+        def init(self, **_):
+            raise RuntimeError("Version mismatch: The cluster was started with:\n    Ray: 2.50.0")
+
+    monkeypatch.setitem(sys.modules, "ray", Mismatched())
+    with pytest.raises(mpfl.InputError, match=r"at auto: Version mismatch: .* Ray: 2\.50\.0"):
+        mpfl.solve(trio(), runner=RayRunner(address="auto"))
+
+
 @pytest.mark.parametrize("settings", [{"workers": 0}, {"num_cpus": -1}, {"timeout": 0}])
 def test_impossible_settings_are_refused(settings):
     with pytest.raises(mpfl.InputError, match=next(iter(settings))):

@@ -26,7 +26,7 @@ class Orders(NamedTuple):
     folder: Path
     """The rehearsal's temporary folder."""
     parts: dict[str, bytes]
-    """For each player, the pickled arguments of `join`."""
+    """For each player, the arguments of `join`, as a pickled `Portable`."""
 
 
 def main() -> None:
@@ -87,7 +87,7 @@ def _play(name: str, address: str, folder: Path, part: bytes) -> None:
     logging.getLogger("mpfl").addHandler(logging.NullHandler())  # the coordinator's log says it all
     compute_inline()
     try:
-        join(address=address, **pickle.loads(part))
+        join(address=address, **pickle.loads(part).open())
     except Exception as error:
         unexpected = MpflError(f"player {name!r} failed: {type(error).__name__}: {error}")
         _write_failure(folder, error if isinstance(error, MpflError) else unexpected)

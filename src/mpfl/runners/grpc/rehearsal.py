@@ -48,9 +48,8 @@ class GrpcRunner(Runner):
             )
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpfl-", ignore_cleanup_errors=True)))
-            launcher = stack.enter_context(
-                _launcher(len(game.players))
-            )  # first, so that its imports overlap with the work here
+            # First, so that its imports overlap with the work here.
+            launcher = stack.enter_context(_launcher(len(game.players)))
             authority = Authority.create(folder / "coordinator")
             with Coordinator(job, authority, "127.0.0.1:0", timeout=self.timeout, scratch=folder) as coordinator:
                 parts = _parts(game, job, authority, folder)
@@ -78,10 +77,7 @@ def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> dict[str
                 "checkpoint": None if job.checkpoint is None else job.checkpoint / own.name,
                 "private_seed": int(job.seed),
             }
-            try:
-                parts[name] = pickle.dumps(Portable(arguments, cloudpickle))
-            except (pickle.PicklingError, TypeError, NotImplementedError) as error:
-                raise InputError(f"player {name!r} cannot be handed to another process: {error}") from error
+            parts[name] = pickle.dumps(Portable(arguments, f"player {name!r}", cloudpickle))
     return parts
 
 

@@ -1,6 +1,7 @@
 """Ray actors as the transport between a driver and its sites."""
 
 import logging
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +12,7 @@ from mpfl.methods.method import Method
 from mpfl.model.player import Player
 from mpfl.model.roster import Roster
 from mpfl.rounds.site import Site
-from mpfl.runners.portable import Portable
+from mpfl.runners.portable import Parcel, Portable
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.dispatch import compute_inline
 from mpfl.runners.remote.schema import ProtocolError
@@ -35,7 +36,7 @@ class Assignment(NamedTuple):
 class SiteActor:
     """Builds its site at the first request, so that a fault in a player comes back as that request's error."""
 
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Parcel) -> None:
         compute_inline()
         self._assignment = assignment
         self._worker: Worker | None = None
@@ -46,8 +47,9 @@ class SiteActor:
     def answer(self, request: bytes) -> bytes:
         with jax.enable_x64(True):
             if self._worker is None:
-                roster, method, seed, places, players = self._assignment
+                roster, method, seed, places, players = self._assignment.open()
                 self._worker = Worker(Site(roster, method, places, players, public_seed=seed, private_seed=seed))
+                del self._assignment  # a second copy of the data
             return self._worker.answer(wire.Request.FromString(request)).SerializeToString()
 
 
@@ -62,12 +64,7 @@ class Actors:
 
     def __init__(self, ray: Any, assignments: list[Assignment], options: dict[str, Any], timeout: float) -> None:
         self._ray, self._options, self._timeout = ray, options, timeout
-        try:
-            self._assignments = [ray.put(Portable(assignment, ray.cloudpickle)) for assignment in assignments]
-        except TypeError as error:
-            raise InputError(
-                f"the players cannot be sent to the cluster: {str(error).partition(chr(10))[0]}"
-            ) from error
+        self._assignments = [ray.put(Portable(each, "the game", ray.cloudpickle)) for each in assignments]
         self._actors = {site: self._create(site) for site in range(len(assignments))}
         self._unplaced = set(self._actors)
 
@@ -94,7 +91,7 @@ class Actors:
                     self._replace(site, cause := error)
             if len(replies) == len(requests):
                 return replies
-        raise MpflError(f"a worker died {_MOST_REPLACEMENTS} times in a row: {' '.join(str(cause).split())[:600]}")
+        raise MpflError(f"a worker died {_MOST_REPLACEMENTS} times in a row: {textwrap.shorten(str(cause), 600)}")
 
     def refuse(self, site: int, reason: str) -> None:
         raise ProtocolError(f"the reply of worker {site} was refused, since {reason}")

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import socket
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,8 +30,8 @@ def connect(address: str | None = None) -> Any:
         if direct := re.fullmatch(r"([\w.-]+):(\d{1,5})", address):  # Ray would retry a mistyped one for many minutes
             socket.create_connection((direct[1], int(direct[2])), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot reach a Ray cluster at {address}: {_first_line(error)}") from error
+    except (OSError, ValueError, RuntimeError, ImportError) as error:  # also another version, or no Ray client
+        raise InputError(f"cannot reach a Ray cluster at {address}: {_one_line(error)}") from error
     return ray
 
 
@@ -44,8 +45,8 @@ def plain_errors() -> Iterator[None]:
     except RayTaskError as error:
         raise error.cause from error
     except RayError as error:
-        raise MpflError(f"the Ray cluster failed: {_first_line(error)}") from error
+        raise MpflError(f"the Ray cluster failed: {_one_line(error)}") from error
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def _one_line(error: Exception) -> str:
+    return textwrap.shorten(str(error), 600)

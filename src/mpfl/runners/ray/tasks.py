@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
-from mpfl.runners.portable import Portable
+from mpfl.runners.portable import Parcel, Portable
 from mpfl.runners.ray.connection import connect, plain_errors
 
 Shared = TypeVar("Shared")
@@ -21,12 +21,13 @@ def map_unordered(
     `shared` enters the object store once. A task whose worker or node is killed runs again, so `function` must be pure.
     """
     ray = connect(address)
-    task, stored = ray.remote(max_retries=_RETRIES)(_call), ray.put(Portable((function, shared), ray.cloudpickle))
+    task = ray.remote(max_retries=_RETRIES)(_call)
+    stored = ray.put(Portable((function, shared), "the work", ray.cloudpickle))
     indices: dict[Any, int] = {}
     try:
         with plain_errors():
             for index, item in enumerate(items):
-                indices[task.remote(stored, Portable(item, ray.cloudpickle))] = index
+                indices[task.remote(stored, Portable(item, "the work", ray.cloudpickle))] = index
             while indices:
                 [finished], _ = ray.wait(list(indices))
                 yield indices.pop(finished), ray.get(finished)
@@ -35,6 +36,6 @@ def map_unordered(
             ray.cancel(unfinished, force=True)
 
 
-def _call(work: tuple[Callable[[Shared, Item], Value], Shared], item: Item) -> Value:
-    function, shared = work
-    return function(shared, item)
+def _call(work: Parcel, item: Parcel) -> Any:
+    function, shared = work.open()
+    return function(shared, item.open())
