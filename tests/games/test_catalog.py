@@ -34,9 +34,12 @@ def test_builders_stay_functions_once_their_modules_are_imported():
         (MARKET.replace("version = 1", "version = 2"), "has version 2, and this mpfl reads version 1"),
         (MARKET.replace("0.5", "0,5"), "in 'elasticity = 0,5'"),
         ("a = " + "[" * 100_000, "nests its values too deeply"),
+        ("a." * 100_000 + "a = 1", "nests its values too deeply"),
+        ("a = { " + "'b'.\"c\" . " * 50_000 + "d = 1 }", "nests its values too deeply"),
+        ("a = " + "1" * 5_000, "is not valid TOML"),
         (template("personalized").read_text() + "holdout_seed = 3", "'holdout_seed' stands below [sites]"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_wrong_game_file_is_refused_with_the_key(tmp_path, text, message):
     shutil.copytree(EXAMPLE.parent, tmp_path, dirs_exist_ok=True)

@@ -69,14 +69,37 @@ def test_the_summary_compares_with_charging_on_arrival():
         (one_vehicle(departure=18), "column 'departure': 18 is also the time of arrival"),
         (one_vehicle(arrival=1830), "column 'arrival': 1830 is not a time of day"),
         (one_vehicle(arrival="2024-01-01 18:00"), "is not an hour like 18, 18.5 or 18:30"),
+        (one_vehicle(arrival="18.30", departure="06.00"), "column 'arrival': '18.30' could be hours and minutes"),
+        (one_vehicle(arrival=0.75, departure=0.25), "'0.75' could be a spreadsheet's fraction of a day"),
         (one_vehicle(rate=0), "column 'rate': 0 must be above zero"),
         (one_vehicle() | {"feeder_limit": 139}, "the base load alone is 140 at 17:00"),
         (
-            one_vehicle(energy=2000, rate=200) | {"feeder_limit": 150},
+            one_vehicle(arrival=0, departure=24, energy=2000, rate=200) | {"feeder_limit": 150},
             "need 2000 in all, but feeder_limit leaves only 1200",
+        ),
+        (
+            one_vehicle(arrival=22, departure=2, energy=41, rate=50)
+            | {"base_load": load_table(np.full(24, 100)), "feeder_limit": 110},
+            "need 41 from 22:00 to 02:00, but feeder_limit leaves only 40",
         ),
     ],
 )
 def test_a_fleet_that_cannot_be_charged_is_refused(keys, message):
     with pytest.raises(mpfl.InputError, match=re.escape(message)):
         charging(**keys)
+
+
+def test_a_limit_that_leaves_just_enough_is_accepted():
+    keys = one_vehicle(arrival=22, departure=1, energy=0.3) | {"base_load": load_table(np.full(24, 100.2))}
+    [charge] = mpfl.solve(charging(**keys, feeder_limit=100.3)).x
+    np.testing.assert_allclose(charge, 0.1 * np.isin(np.arange(24), [22, 23, 0]), atol=1e-6)
+
+
+def test_times_that_are_said_to_be_decimal_hours_are_read_so_also_after_a_split(tmp_path):
+    (tmp_path / "vehicles.csv").write_text("vehicle,arrival,departure,energy,rate\nvan,18.15,6.45,20,4\n")
+    (tmp_path / "load.csv").write_text("hour,load\n" + "".join(f"{hour},5\n" for hour in range(24)))
+    vehicles = 'vehicles = { path = "vehicles.csv", decimal = "." }'
+    (tmp_path / "game.toml").write_text(f'game = "charging"\nbase_load = "load.csv"\nprice_slope = 1\n{vehicles}')
+    parts = mpfl.games.split(tmp_path / "game.toml", tmp_path / "parties")
+    van = mpfl.games.load_player(parts.players["van"], "van")
+    np.testing.assert_allclose(van.constraint.upper[[18, 6]], [4 * 0.85, 4 * 0.45])

@@ -2,6 +2,7 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mpfl
@@ -97,6 +98,37 @@ def test_a_row_of_totals_is_not_taken_for_a_sample():
     site = {"id": ["a", "b", "Total"], "age": [30, 50, 80], "y": [1, 2, 3]}
     with pytest.raises(mpfl.InputError, match="row 3, column 'id': 'Total' looks like a row of totals"):
         personalized(sites={"a": site, "b": site}, ignore=["id"], **LINEAR)
+
+
+def test_a_table_may_start_in_any_column_and_a_mean_is_no_sample(tmp_path):
+    path, keys = tmp_path / "a.csv", LINEAR | {"ignore": ["surgery"]}
+    path.write_text(",,surgery,age,y\n,,total,30,1\n,,total,50,2\n")
+    assert personalized(sites={"a": path, "b": path}, **keys).players[0].data["target"].tolist() == [1, 2]
+    path.write_text(path.read_text() + ",,Average,40,1.5\n")
+    with pytest.raises(mpfl.InputError, match="row 4, column 'surgery': 'Average' looks like a row of totals"):
+        personalized(sites={"a": path, "b": path}, **keys)
+
+
+@pytest.mark.parametrize("heading", ["Unnamed: 0", "__index_level_0__"])
+def test_the_row_labels_of_pandas_are_no_feature(heading):
+    site = pd.DataFrame({heading: [0, 2], "age": [30, 50], "y": [1, 2]})
+    study = load("personalized", sites={"a": site, "b": site}, **LINEAR)
+    assert study.summarize(result_at(np.ones((2, 2)), "ab")).values["features"] == ["age"]
+    assert "left out a column that has no heading" in study.notes[0]
+
+
+def test_one_column_never_stands_in_for_a_second():
+    both = {"bp": [120, 140], "bp (diastolic)": [70, 90], "y": [1, 2]}
+    with pytest.raises(mpfl.InputError, match=r"<b>: the column 'bp \(diastolic\)' cannot stand for both"):
+        personalized(sites={"a": both, "b": {"bp (diastolic)": [70, 90], "y": [1, 2]}}, **LINEAR)
+
+
+def test_a_site_with_one_outcome_is_told_to_use_a_ridge():
+    sites = {"a": {"age": [30, 50], "y": [0, 1]}, "b": {"age": [30, 50], "y": [0, 0]}}
+    keys = LINEAR | {"task": "logistic", "sites": sites}
+    [note] = load("personalized", **keys | {"ridge": 0}).notes
+    assert "Site 'b' has one outcome only" in note
+    assert not load("personalized", **keys).notes
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,22 @@ def test_a_case_gives_marginal_costs_and_says_what_it_left_out(tmp_path):
     assert ["gen-2" in market.notes[0], "PMIN" in market.notes[1]] == [True, True]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "%{\nmpc.gencost = [\n 2 0 0 3 9 9 9;\n 2 0 0 3 9 9 9;\n 2 0 0 3 9 9 9;\n];\n%}\n" + CASE,
+        CASE.replace("10;\n", "10;").replace("20 5;\n", "20 5;"),
+        CASE.replace(" 2 0 0 3 0.01 20 5", "2, 0, 0, 3, 0.01, 20,5"),
+        CASE.replace("1 80 10", "1 ... its limits follow\n 80 10"),
+        CASE.replace("];", "]"),
+    ],
+    ids=["block comment", "two rows a line", "commas", "continued line", "no semicolon"],
+)
+def test_a_case_reads_as_matlab_would(tmp_path, text):
+    [owner] = load_case(tmp_path, text, owners="zone").game.players
+    assert (owner.params["cost"].ravel().tolist(), owner.constraint.upper[:, 0].tolist()) == ([20, 40], [80, 60])
+
+
 def test_a_roster_gives_a_case_its_owners_and_emissions(tmp_path):
     roster = {"unit": ["gen-3", "gen-2", "gen-1"], "owner": ["B", "C", "A"], "emissions": [0.5, 9, 1]}
     game = load_case(tmp_path, roster=roster, emissions_cap=100).game
@@ -153,10 +169,18 @@ def test_a_roster_gives_a_case_its_owners_and_emissions(tmp_path):
     [
         (" 2 0 0 3 0.01", " 1 0 0 3 0.01", "mpc.gencost row 1, column MODEL"),
         ("0.01 20", "-0.01 20", "mpc.gencost row 1: the cost must be a finite, convex"),
-        ("3 0.01 20", "4 1 0.01 20", "degree 2 at most"),
+        (
+            "3 0.01 20 5;\n 2 0 0 3 0.02 30 5;\n",
+            "4 1 0.01 20 5;\n 2 0 0 3 0.02 30 5 0;\n 2 0 0 2 40 5 0 0;\n%",
+            "degree 2 at most",
+        ),
         ("1 80 10", "1 Inf 10", "mpc.gen row 1, column PMAX"),
         ("1 80 10", "1 lots 10", "mpc.gen row 1: 'lots' is not a number"),
-        ("10;\n 2", "10; 2", "Write one whole row a line"),
+        ("10;\n 2", "10 2", "mpc.gen row 2 has 10 values, and row 1 has 20"),
+        ("0.01 20", "0,01 20", "mpc.gencost row 2 has 7 values, and row 1 has 8"),
+        ("40 5 0;\n];", "40 5 0;\n];\nmpc.gencost = 2 * mpc.gencost;", "line 18 changes mpc.gencost with code"),
+        ("40 5 0;\n];", "40 5 0;\n];\nfor i = 1:3, mpc.gen(i, 9) = 1; end", "line 18 changes mpc.gen with code"),
+        ("40 5 0;\n];", "40 5 0;\n] * 2;", "no matrix mpc.gencost"),
         (" 2 0 0 0 0 1 100 1 60", " 3 0 0 0 0 1 100 1 60", "mpc.gen row 3, column GEN_BUS"),
         ("mpc.gencost = [", "mpc.gen(:, 9) = 1;\nmpc.gencost = [", "line 13 changes mpc.gen with code"),
         ("mpc.gencost", "mpc.other", "no matrix mpc.gencost"),
@@ -170,7 +194,7 @@ def test_a_case_that_would_be_misread_is_refused(tmp_path, old, new, message):
 @pytest.mark.parametrize(
     ("column", "value", "message"),
     [
-        ("capacity", -5, "row 2, column 'capacity': -5.0 must not be negative"),
+        ("capacity", -5, "row 2, column 'capacity': -5 must not be negative"),
         ("cost_slope", -1, "row 2, column 'cost_slope'"),
         ("unit", "north-coal", "row 2, column 'unit': 'north-coal' is also in row 1"),
         ("owner", "Northgrid.", "is 'Northgrid.' the same as 'Northgrid' in row 1?"),

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -15,9 +14,10 @@ import numpy as np
 
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
+from mpfl.games.inputs import damage_refused, require_archive
 from mpfl.games.summary import Sheet
 from mpfl.games.tables.writing import write_csv
-from mpfl.games.text import require_file, some
+from mpfl.games.text import some
 from mpfl.model.game import Game
 from mpfl.model.shape import is_numeric
 from mpfl.rounds.result import EquilibriumCheck, Result, Status
@@ -72,17 +72,10 @@ def load_result(folder: str | os.PathLike[str], like: Game | None = None) -> Res
     dicts of their fields. With `like`, strategies take the order and the types of that game's players.
     """
     path = Path(folder, "result.npz")
-    require_file(path, max_bytes=MAX_BYTES)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB.")
+    with damage_refused(path, "a saved result"):
+        require_archive(path, max_bytes=MAX_BYTES)
         with np.load(path, allow_pickle=False) as arrays:
             result = _read(path, arrays)
-    except InputError:
-        raise
-    except Exception as error:  # a damaged archive fails in any way
-        raise InputError(f"{path} is damaged, or is not a saved result ({type(error).__name__}: {error}).") from error
     return result if like is None else _fit(result, like, path)
 
 

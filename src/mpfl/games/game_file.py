@@ -16,13 +16,16 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
+from mpfl.games.inputs import read_text
 from mpfl.games.source import Share, Source
 from mpfl.games.summary import Sheet
 from mpfl.games.tables.spec import TableSpec
-from mpfl.games.text import read_text, some, suggest
+from mpfl.games.text import some, suggest
 
 FORMAT_VERSION = 1
 MAX_BYTES = 16 << 20
+# The parser's time and memory grow with the square of the number of parts in a dotted key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
 T = TypeVar("T")
 
@@ -120,11 +123,14 @@ class GameFile(BaseModel, Source):
 def read_keys(path: Path) -> dict[str, Any]:
     """The keys of a game file whose version can be read."""
     text = read_text(path, max_bytes=MAX_BYTES)
+    too_deep = InputError(f"{path} nests its values too deeply.")
+    if _DEEP_KEY.search(text):
+        raise too_deep
     try:
         keys = tomllib.loads(text)
     except RecursionError:
-        raise InputError(f"{path} nests its values too deeply.") from None
-    except tomllib.TOMLDecodeError as error:
+        raise too_deep from None
+    except ValueError as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1][:80] if number else ""
         hint = " Write a path with / or in single quotes." if "\\" in line else ""

@@ -11,9 +11,10 @@ from typing import Any
 
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
+from mpfl.games.inputs import require_file
 from mpfl.games.source import LoadedGame, Share, Source, player_named, require_player
 from mpfl.games.summary import Summary
-from mpfl.games.text import counted, require_file, some, suggest
+from mpfl.games.text import counted, some, suggest
 from mpfl.model.game import Game
 from mpfl.model.player import Player
 from mpfl.model.roster import Roster

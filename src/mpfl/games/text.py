@@ -4,27 +4,6 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-
-from mpfl.errors import InputError
-
-
-def read_text(path: Path, *, max_bytes: int, encoding: str = "utf-8-sig") -> str:
-    """A text file's content, without a byte-order mark and with every kind of line end as a newline."""
-    require_file(path, max_bytes=max_bytes)
-    try:
-        return path.read_text(encoding)
-    except UnicodeError as error:
-        raise InputError(f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8 ({error})") from None
-
-
-def require_file(path: Path, *, max_bytes: int) -> None:
-    """Refuse a file that is absent or too large, before any of it is read."""
-    if not path.is_file():
-        beside = [other.name for other in path.parent.glob("*") if other.is_file()]
-        raise InputError(f"There is no file {path}.{suggest(path.name, beside)}")
-    if path.stat().st_size > max_bytes:
-        raise InputError(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
 
 
 def fold(text: str) -> str:

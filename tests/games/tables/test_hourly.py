@@ -61,6 +61,7 @@ def test_one_day_needs_no_day_column(read):
         ("time", [*MOMENTS, MOMENTS[3]], "row 50, column 'time': day 2024-02-01 has hour 3 twice (also in row 5)"),
         ("time", [MOMENTS[0], "2024-02-01 00:15"], "row 3, column 'time': '2024-02-01 00:15' is not on the hour"),
         ("time", [MOMENTS[0], "Total"], "row 3, column 'time': 'Total' is not a timestamp"),
+        ("time", [moment + timedelta(hours=1) for moment in MOMENTS], "write midnight as 24:00 of the day before"),
         ("time", [45323.0, 45323.04], "serial date"),
         ("hour", [*range(24), *range(24)], "has hour 0 twice (also in row 2). For several days, add a column 'day'"),
         ("hour", range(25), "has hour 0, but this table's hours run from 1 to 24"),
@@ -69,6 +70,11 @@ def test_one_day_needs_no_day_column(read):
 def test_a_broken_day_is_refused_with_its_row(read, header, times, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(header, times)
+
+
+def test_a_time_zone_is_never_ignored(read):
+    with pytest.raises(InputError, match="row 2, column 'hour': to be moved to time_zone"):
+        read("hour", range(24), time_zone="Asia/Tokyo")
 
 
 def test_a_load_of_zero_is_refused(read):

@@ -5,6 +5,7 @@ import zipfile
 import duckdb
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -86,6 +87,7 @@ REFUSED = [
     (CLEAN.replace("B,", "Évry 1,"), "row 3, column 'unit': 'Évry 1' is also in row 2"),
     (CLEAN.replace("B,", "B\x1b[31m,"), "row 3, column 'unit': 'B\\x1b[31m' holds a control character"),
     (CLEAN + "Total,1230.5,1.375\n", "row 4, column 'unit': 'Total' looks like a row of totals"),
+    (CLEAN.replace("B,", "Subtotal,1200.5,0.25\nB,"), "row 3, column 'unit': 'Subtotal' looks like a row of totals"),
     (CLEAN.replace("Évry", '"Évry'), "row 2: check the quotation marks"),
     (CLEAN.replace("capacity", "capacty"), "no column 'capacity'. Row 1 has 'unit', 'capacty', 'cost_slope'. Did you"),
     ("unit,capacity,cost_slope,Capacity\nA,1,2,3\n", "has 2 columns called 'capacity'"),
@@ -109,6 +111,17 @@ def test_options_settle_what_the_file_leaves_open(saved):
     assert read(doubtful, decimal=".", **options) == (["É"], [1250.0], [3.0])
     with pytest.raises(InputError, match="Save it as UTF-8"):
         read(doubtful)
+
+
+def test_a_stated_encoding_may_have_a_byte_order_mark(saved):
+    assert read(saved("\ufeff" + CLEAN, encoding="utf-16-le"), encoding="utf-16-le") == READ
+
+
+def test_a_renamed_column_is_found_in_any_case_and_must_be_there(saved):
+    path = saved(CLEAN.replace("capacity", "MW"))
+    assert read(path, columns={"Capacity": "mw"}) == READ
+    with pytest.raises(InputError, match="has no column 'CO2'"):
+        read(path, columns={"capacity": "mw", "emissions": "CO2"})
 
 
 def test_rows_above_the_header_are_reported(saved):
@@ -144,6 +157,21 @@ def test_a_workbooks_times_and_dates_become_text(tmp_path):
     assert table.texts("c") == ["2024-01-31 01:00:00"]
 
 
+def test_a_workbooks_midnight_at_the_end_of_a_day_is_24(tmp_path):
+    rows = [["a", "b"], [datetime.datetime(1900, 1, 1), 1]]
+    assert read_table(TableSpec(path=workbook(tmp_path / "a.xlsx", a=rows)), "a").numbers("a", clock="a") == [24.0]
+
+
+def test_a_row_of_formulas_without_values_is_not_passed_over(tmp_path):
+    with pytest.raises(InputError, match="row 7 has formulas whose values were never saved"):
+        read(workbook(tmp_path / "a.xlsx", units=[*ROWS, ['=A6&"2"', "=B6", "=C6"]]))
+
+    book = openpyxl.load_workbook(workbook(tmp_path / "b.xlsx", units=ROWS))
+    book.active["A7"].number_format = "0.00"
+    book.save(tmp_path / "b.xlsx")
+    assert read(tmp_path / "b.xlsx") == READ
+
+
 def test_parquet_is_read_by_its_exact_name(tmp_path):
     values = "VALUES ('Évry 1', 1200.5::DOUBLE, 0.25), ('B', 30, 1.125)"
     duckdb.sql(f'FROM ({values}) t(unit, capacity, "Cost Slope")').write_parquet(str(tmp_path / "a[1].parquet"))
@@ -165,6 +193,14 @@ def test_columns_in_memory_are_checked_like_a_file():
     assert table.names("unit", unique=True) == ["1", "2"]
     with pytest.raises(InputError, match="row 2, column 'capacity'"):
         table.numbers("capacity")
+
+
+def test_a_data_frame_keeps_long_numbers_and_its_missing_values_are_empty():
+    frame = pd.DataFrame({"unit": pd.array([2**60, None, 2**60 + 1], "Int64"), "owner": pd.array(["A", None, None])})
+    table = read_table(TableSpec.model_validate(frame), "unit")
+    assert table.names("unit", unique=True) == [str(2**60), str(2**60 + 1)]
+    with pytest.raises(InputError, match="row 3, column 'owner': the cell is empty"):
+        table.names("owner", unique=False)
 
 
 def test_limits_are_enforced(saved, tmp_path, monkeypatch):

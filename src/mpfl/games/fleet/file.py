@@ -37,10 +37,7 @@ class FleetFile(GameFile):
 
     def build(self) -> LoadedGame:
         vehicles, (feeder, notes) = self._vehicles(self.roster), self._feeder()
-        room = np.inf if feeder.limit is None else (feeder.limit - feeder.base_load).sum()
-        if vehicles.energy.sum() > room:
-            need = f"the vehicles need {vehicles.energy.sum():g} in all"
-            raise InputError(f"{self._place}: {need}, but feeder_limit leaves only {room:g} above the base load.")
+        self._require_room(vehicles, feeder)
         game = Game(drivers(vehicles, feeder, self.wear), Sum(), feeder.constraint(len(vehicles.names)))
         description = f"Charging: {counted(len(vehicles.names), 'vehicle')}"
         summary = partial(summarize, vehicles, feeder, self.wear)
@@ -65,10 +62,24 @@ class FleetFile(GameFile):
         vehicles = self._vehicles(self.roster)
         base_load = hourly_sheet("base_load", self._feeder()[0].base_load[None, :])
         own = {
-            name: Part({"vehicles": "vehicles.csv"}, [vehicles.take([position]).sheet()])
+            name: Part({"vehicles": {"path": "vehicles.csv", "decimal": "."}}, [vehicles.take([position]).sheet()])
             for position, name in enumerate(vehicles.names)
         }
         return Part({"base_load": base_load.file_name, "roster": vehicles.names}, [base_load]), own
+
+    def _require_room(self, vehicles: Vehicles, feeder: Feeder) -> None:
+        """Refuse a limit that leaves less, in some span of hours, than the vehicles cannot get outside it."""
+        if feeder.limit is None:
+            return
+        need = vehicles.least_by_span()
+        room = np.array([np.roll(feeder.limit - feeder.base_load, -first).cumsum() for first in range(HOURS)])
+        first, last = np.unravel_index(np.argmax(need - room), need.shape)
+        if need[first, last] - room[first, last] > 1e-9 * (vehicles.rate.sum() + abs(feeder.limit)):
+            span = f"from {HOUR_LABELS[first]} to {HOUR_LABELS[(first + last + 1) % HOURS]}"
+            raise InputError(
+                f"{self._place}: the vehicles need {need[first, last]:g} {'in all' if last == HOURS - 1 else span}, "
+                f"but feeder_limit leaves only {room[first, last]:g} above the base load."
+            )
 
     def _vehicles(self, names: list[str] | None) -> Vehicles:
         spec = self.needed("vehicles", self.vehicles)

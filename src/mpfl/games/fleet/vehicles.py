@@ -1,5 +1,6 @@
 """Vehicles, and reading them from a table."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from mpfl.games.summary import Sheet
 from mpfl.games.tables.hourly import HOURS
 from mpfl.games.tables.reading import read_table
 from mpfl.games.tables.spec import TableSpec
+from mpfl.games.tables.table import Table
 
 _NUMERIC = ("arrival", "departure", "energy", "rate")
 
@@ -35,6 +37,17 @@ class Vehicles:
         overlap = np.maximum(np.minimum(end, slots + 1) - np.maximum(start, slots), 0)
         return self.rate[:, None] * (overlap[:, :HOURS] + overlap[:, HOURS:])
 
+    def least_by_span(self) -> np.ndarray:
+        """The energy that the fleet must draw within a span of hours: entry `[h, n]` is for n + 1 hours from hour h."""
+        most = np.ascontiguousarray(self.at_full_rate(self.stay).T)
+        slack, least = most.sum(axis=0) - self.energy, np.empty((HOURS, HOURS))
+        for first in range(HOURS):
+            unmet = -slack
+            for further in range(HOURS):
+                unmet += most[(first + further) % HOURS]
+                least[first, further] = np.maximum(unmet, 0).sum()
+        return least
+
     def take(self, positions: list[int]) -> "Vehicles":
         """Some of the vehicles, in the order given."""
         arrival, departure, energy, rate = (getattr(self, column)[positions] for column in _NUMERIC)
@@ -53,6 +66,8 @@ def read_vehicles(spec: TableSpec) -> Vehicles:
     arrival, departure, energy, rate = table.numbers(*_NUMERIC, clock=("arrival", "departure"))
     for column, hours in (("arrival", arrival), ("departure", departure)):
         table.require(column, (hours >= 0) & (hours <= HOURS), f"is not a time of day from 0 to {HOURS}.")
+    if not spec.decimal:
+        _refuse_doubtful_times(table, np.append(arrival, departure))
     table.require("energy", energy >= 0, "must not be negative.")
     table.require("rate", rate > 0, "must be above zero.")
 
@@ -68,3 +83,20 @@ def read_vehicles(spec: TableSpec) -> Vehicles:
         ),
     )
     return vehicles
+
+
+def _refuse_doubtful_times(table: Table, hours: np.ndarray) -> None:
+    """Refuse times that read as decimal hours, if all of them also fit another way to write a time."""
+    cells = [str(cell) for column in ("arrival", "departure") for cell in table.cells(column)]
+    if hours.max() <= 1 and not any(":" in cell for cell in cells):
+        doubtful, other = np.flatnonzero(hours % 1).tolist(), "a spreadsheet's fraction of a day"
+    elif all(re.fullmatch(r"\d+([.,][0-5]\d)?", cell) for cell in cells):
+        doubtful = [index for index, cell in enumerate(cells) if re.search("[.,](15|30|45)", cell)]
+        other = "hours and minutes"
+    else:
+        return
+    if doubtful:
+        cell, (side, index) = cells[doubtful[0]], divmod(doubtful[0], len(table))
+        fix = table.spec.advice('decimal = ","' if "," in cell else 'decimal = "."')
+        problem = f"{cell!r} could be {other}. Write times like 18:30 or, for decimal hours, {fix}."
+        table.refuse(index, ("arrival", "departure")[side], problem)

@@ -54,6 +54,8 @@ class LearningFile(GameFile):
         for name, training in study.training.items():
             if constant := [feature for feature, same in zip(features, training.constant, strict=True) if same]:
                 notes.append(f"Site {name!r} has one value only for {some(constant)}: the saved coefficient is 0.")
+            if self.task == "logistic" and not self.ridge and np.ptp(training.target) == 0:
+                notes.append(f"Site {name!r} has one outcome only, so alone it has no best model. Set ridge above 0.")
         game = Game([self._site(name, study) for name in samples], Mean())
         sizes = f"{counted(len(samples), 'site')}, {counted(len(features), 'feature')}"
         description = f"Personalised {self.task} regression of {self.target}: {sizes}"

@@ -1,8 +1,10 @@
 """A site's samples, read from its table and put on its own scale."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from typing import Literal
 
 import numpy as np
@@ -13,6 +15,7 @@ from mpfl.games.tables.table import Table
 from mpfl.games.text import fold, suggest
 
 Task = Literal["linear", "logistic"]
+_NO_HEADING = re.compile(r"|__index_level_\d+__|Unnamed: \d+")  # the last two are how pandas saves its row labels
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,13 @@ def feature_columns(tables: Sequence[Table], target: str, ignore: Sequence[str])
     for table in tables:
         left_out = {table.heading(column) for column in [target, *ignore] if column in table}
         renamed = {fold(heading): column for column, heading in table.spec.columns.items()}
-        found.append([renamed.get(fold(name), name) for name in table.headings if name and name not in left_out])
-        if any(not name and set(cells) != {""} for name, cells in zip(table.headings, table.columns, strict=True)):
+        unnamed = set(filter(_NO_HEADING.fullmatch, table.headings))
+        found.append(
+            [renamed.get(fold(name), name) for name in table.headings if not (name in left_out or name in unnamed)]
+        )
+        if any(
+            name in unnamed and set(cells) != {""} for name, cells in zip(table.headings, table.columns, strict=True)
+        ):
             table.notes.append(f"{table.place}: left out a column that has no heading.")
 
     for column in ignore:
@@ -78,6 +86,7 @@ def feature_columns(tables: Sequence[Table], target: str, ignore: Sequence[str])
                 raise InputError(
                     f"{lacking.place} has no column {absent[0]!r}, which {having.place} has."
                     f"{suggest(absent[0], lacking.headings)} To do without it, list it under 'ignore'."
+                    " If it is there under another heading, give that in the table's option 'columns'."
                 )
     return found[0]
 
@@ -86,7 +95,9 @@ def read_samples(table: Table, features: Sequence[str], target: str, task: Task)
     """The table's rows. Yes and no, or true and false, count as 1 and 0."""
     if not features:
         raise InputError(f"{table.place} has no feature beside the target {target!r}.")
-    table.refuse_totals(table.headings[0])
+    first = next(filterfalse(_NO_HEADING.fullmatch, table.headings), target)
+    if len(table.headings.find(first)) == 1:
+        table.refuse_totals(first)
     *columns, outcome = table.numbers(*features, target, yes_no=True)
     if task == "logistic":
         table.require(target, (outcome == 0) | (outcome == 1), "must be 0 or 1 in a logistic task.")

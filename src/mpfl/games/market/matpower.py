@@ -1,6 +1,7 @@
 """Generators from a MATPOWER case. The network plays no part."""
 
 import re
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,11 @@ from matpowercaseframes.constants import COLUMNS
 from matpowercaseframes.reader import parse_file
 
 from mpfl.errors import InputError
+from mpfl.games.inputs import read_text
 from mpfl.games.market.units import Grouping, Units
 from mpfl.games.tables.grids import MAX_BYTES
 from mpfl.games.tables.spec import TableSpec
-from mpfl.games.text import counted, read_text, some
+from mpfl.games.text import counted, some
 
 _POLYNOMIAL = 2
 
@@ -22,10 +24,11 @@ def read_case(spec: TableSpec, grouping: Grouping) -> tuple[Units, list[str]]:
     A unit is named after its row in `mpc.gen`: `gen-1`, `gen-2` and so on.
     """
     path = spec.path
-    text = re.sub(r"%.*", "", read_text(path, max_bytes=MAX_BYTES, encoding=spec.encoding))
-    if code := re.search(r"^[ \t]*mpc\.(gen|gencost)[ \t]*\(", text, re.MULTILINE):
-        line = text.count("\n", 0, code.start()) + 1
-        raise InputError(f"{path}, line {line} changes mpc.{code[1]} with code. Write the case out with savecase.")
+    text = _without_comments(read_text(path, max_bytes=MAX_BYTES, encoding=spec.encoding))
+    for matrix in ("gen", "gencost"):
+        if later := list(islice(re.finditer(rf"mpc\.{matrix}[ \t]*[(=]", text), 1, 2)):
+            line = text.count("\n", 0, later[0].start()) + 1
+            raise InputError(f"{path}, line {line} changes mpc.{matrix} with code. Write the case out with savecase.")
 
     gen = _named(path, text, "gen", "GEN_BUS", "GEN_STATUS", "PMAX", "PMIN")
     names = np.array([f"gen-{row}" for row in range(1, len(gen["PMAX"]) + 1)], dtype=object)
@@ -47,6 +50,15 @@ def read_case(spec: TableSpec, grouping: Grouping) -> tuple[Units, list[str]]:
     owners = names if grouping == "unit" else _groups(path, text, gen["GEN_BUS"], grouping)
     units = Units(owners[running], names[running], None, gen["PMAX"][running], linear, 2 * quadratic, notes=notes)
     return units, idle
+
+
+def _without_comments(text: str) -> str:
+    """The same lines, less what follows a `%` and what stands between lines of `%{` and `%}`."""
+    lines, depth = [], 0
+    for line in text.split("\n"):
+        depth = max(0, depth + {"%{": 1, "%}": -1}.get(line.strip(), 0))
+        lines.append("" if depth else line.partition("%")[0])
+    return "\n".join(lines)
 
 
 def _groups(path: Path, text: str, buses: np.ndarray, grouping: Grouping) -> np.ndarray:
@@ -77,16 +89,17 @@ def _named(path: Path, text: str, matrix: str, *names: str) -> dict[str, np.ndar
     positions = {name: COLUMNS[matrix].index(name) for name in names}
     rows = _matrix(path, text, matrix, max(positions.values()) + 1)
     columns = {name: np.array([row[position] for row in rows], dtype=float) for name, position in positions.items()}
-    for number, row in enumerate(rows, start=1):
-        if len(row) != len(rows[0]) or len(row) > len(COLUMNS[matrix]):
-            raise InputError(f"{path}, mpc.{matrix} row {number} has {len(row)} values. Write one whole row a line.")
-        if wrong := [name for name, column in columns.items() if not np.isfinite(column[number - 1])]:
-            raise InputError(f"{path}, mpc.{matrix} row {number}, column {wrong[0]}: the value is not finite.")
+    for name, column in columns.items():
+        if not (finite := np.isfinite(column)).all():
+            raise InputError(f"{path}, mpc.{matrix} row {finite.argmin() + 1}, column {name}: the value is not finite.")
     return columns
 
 
 def _matrix(path: Path, text: str, matrix: str, width: int) -> list[list[float]]:
-    rows = parse_file(matrix, text)
+    found = re.search(rf"mpc\.{matrix}\s*=\s*\[([^][]*)\][ \t]*(;|$)", text, re.MULTILINE)
+    # The parser takes each line for one row of values between spaces. MATLAB also has `;`, `,` and `...`.
+    lines = re.sub(r"\.\.\..*\n?|,", " ", found[1] if found else "").replace(";", "\n")
+    rows = parse_file(matrix, f"mpc.{matrix} = [{lines}];")
     if not rows:
         raise InputError(f"{path} has no matrix mpc.{matrix}. It must be a MATPOWER case of version 2, with costs.")
     for number, row in enumerate(rows, start=1):
@@ -94,4 +107,6 @@ def _matrix(path: Path, text: str, matrix: str, width: int) -> list[list[float]]
             raise InputError(f"{path}, mpc.{matrix} row {number}: {words[0]!r} is not a number.")
         if len(row) < width:
             raise InputError(f"{path}, mpc.{matrix} row {number} has {len(row)} values, and needs {width} or more.")
+        if len(row) != len(rows[0]):
+            raise InputError(f"{path}, mpc.{matrix} row {number} has {len(row)} values, and row 1 has {len(rows[0])}.")
     return rows

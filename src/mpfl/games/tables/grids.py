@@ -6,7 +6,6 @@ import glob
 import io
 import numbers
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -14,11 +13,13 @@ from functools import partial
 from typing import Any
 
 from mpfl.errors import InputError
+from mpfl.games.inputs import damage_refused, read_text, require_archive, require_file
 from mpfl.games.tables.spec import TableSpec
-from mpfl.games.text import read_text, require_file, some, suggest
+from mpfl.games.text import some, suggest
 
 MAX_BYTES = 256 << 20
 MAX_CELLS = 20_000_000
+_WHOLE_DAY = datetime.datetime(1900, 1, 1)  # a spreadsheet's 24:00, where the cell is formatted as a time of day
 
 Cell = str | float
 """Text without the spaces around it, or a value that the file itself stores as a number. An empty cell is `""`."""
@@ -40,13 +41,13 @@ def open_grids(spec: TableSpec) -> Iterator[list[Grid]]:
     """Every way to see the file as rows. The header decides between them."""
     place, suffix = str(spec.path), spec.path.suffix.lower()
     if spec.data is not None:
-        columns = [list(spec.data[name]) for name in spec.data]
+        columns = [_column_in_memory(spec.data[name]) for name in spec.data]
         if len(set(map(len, columns))) > 1:
             raise InputError(f"The columns of {place} differ in length.")
         yield [Grid(place, partial(_typed_rows, list(spec.data), list(zip(*columns, strict=True))))]
     elif suffix in (".xlsx", ".xlsm"):
         with closing(_open_workbook(spec)) as workbook:
-            yield [_sheet_grid(f"{place}, sheet {sheet.title!r}", sheet) for sheet in _sheets(workbook, spec)]
+            yield [_sheet_grid(spec, sheet) for sheet in _sheets(workbook, spec)]
     elif suffix in (".parquet", ".pq"):
         yield [Grid(place, partial(_typed_rows, *_read_parquet(spec)))]
     elif suffix in (".xls", ".xlsb", ".ods", ".numbers"):
@@ -74,6 +75,13 @@ def _text_rows(place: str, text: str, separator: str) -> Rows:
         raise InputError(f"{place}, row {line}: check the quotation marks from here on ({error}).") from None
 
 
+def _column_in_memory(values: Any) -> list[Any]:
+    """The values, with `None` for each of the ways in which pandas marks a missing one."""
+    from pandas import isna
+
+    return [None if isna(value) is True else value for value in values]
+
+
 def _typed_rows(header: Sequence[Any], records: Sequence[Sequence[Any]]) -> Rows:
     yield 0, [str(name).strip() for name in header]
     for number, record in enumerate(records, start=1):
@@ -83,35 +91,26 @@ def _typed_rows(header: Sequence[Any], records: Sequence[Sequence[Any]]) -> Rows
 def _cell(value: Any) -> Cell:
     if type(value) is float or type(value) is int:
         return value
+    if isinstance(value, numbers.Integral):  # a long serial number would lose digits as a float
+        return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, datetime.timedelta):  # how a spreadsheet holds 24:00
         return "{}:{:02}".format(*divmod(round(value.total_seconds() / 60), 60))
-    if type(value) is datetime.datetime:  # a spreadsheet's fractions of a day fall just short of the hour
+    if type(value) is datetime.datetime:
+        if value == _WHOLE_DAY:
+            return "24:00"
+        # A spreadsheet's fractions of a day fall just short of the hour.
         return (value + datetime.timedelta(milliseconds=500)).isoformat(" ", "seconds")
     return "" if value is None else str(value).strip()
 
 
-@contextmanager
-def _damage_refused(place: object, kind: str) -> Iterator[None]:
-    """The readers of binary formats raise errors of every type on a damaged file."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{place} cannot be read as {kind}: {str(error).partition(chr(10))[0]}") from error
-
-
-def _open_workbook(spec: TableSpec) -> Any:
+def _open_workbook(spec: TableSpec, *, formulas: bool = False) -> Any:
     import openpyxl
 
-    require_file(spec.path, max_bytes=MAX_BYTES)
-    with _damage_refused(spec.path, "a workbook"), warnings.catch_warnings(action="ignore", category=UserWarning):
-        with zipfile.ZipFile(spec.path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise InputError(f"{spec.path} unpacks to more than the limit of {MAX_BYTES >> 20} MiB.")
-        return openpyxl.load_workbook(spec.path, read_only=True, data_only=True)
+    with damage_refused(spec.path, "a workbook"), warnings.catch_warnings(action="ignore", category=UserWarning):
+        require_archive(spec.path, max_bytes=MAX_BYTES)
+        return openpyxl.load_workbook(spec.path, read_only=True, data_only=not formulas)
 
 
 def _sheets(workbook: Any, spec: TableSpec) -> list[Any]:
@@ -124,14 +123,30 @@ def _sheets(workbook: Any, spec: TableSpec) -> list[Any]:
     return sheets
 
 
-def _sheet_grid(place: str, sheet: Any) -> Grid:
-    def rows() -> Rows:
+def _sheet_grid(spec: TableSpec, sheet: Any) -> Grid:
+    place = f"{spec.path}, sheet {sheet.title!r}"
+
+    def cells_of(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
         sheet.reset_dimensions()  # some programs state too few rows, and the rest would be dropped
-        cells = 0
-        with _damage_refused(place, "a workbook"):
-            for number, row in enumerate(sheet.iter_rows(values_only=True), start=1):
-                _limit_cells(place, cells := cells + max(len(row), 1))
-                yield number, [_cell(value) for value in row]
+        count = 0
+        with damage_refused(place, "a workbook"):
+            for number, row in enumerate(sheet.iter_rows(), start=1):
+                _limit_cells(place, count := count + max(len(row), 1))
+                yield number, row
+
+    def rows() -> Rows:
+        blank = set()
+        for number, row in cells_of(sheet):
+            if row and all(cell.value is None and cell.data_type == "n" for cell in row):
+                blank.add(number)
+            yield number, [_cell(cell.value) for cell in row]
+        # A program that writes formulas saves no values for them, and a row of those must not pass for an empty one.
+        if blank:
+            with closing(_open_workbook(spec, formulas=True)) as workbook:
+                for number, row in cells_of(workbook[sheet.title]):
+                    if number in blank and any(cell.data_type == "f" for cell in row):
+                        fix = "Open the workbook in a spreadsheet and save it."
+                        raise InputError(f"{place}, row {number} has formulas whose values were never saved. {fix}")
 
     return Grid(place, rows)
 
@@ -141,7 +156,7 @@ def _read_parquet(spec: TableSpec) -> tuple[list[str], list[tuple[Any, ...]]]:
 
     require_file(spec.path, max_bytes=MAX_BYTES)
     offline: dict[str, Any] = {"autoinstall_known_extensions": False}
-    with _damage_refused(spec.path, "Parquet"), duckdb.connect(config=offline) as database:
+    with damage_refused(spec.path, "a Parquet file"), duckdb.connect(config=offline) as database:
         database.execute("SET TimeZone = 'UTC'")
         table = database.read_parquet(glob.escape(str(spec.path.resolve())), hive_partitioning=False)
         _limit_cells(str(spec.path), len(table) * len(table.columns))

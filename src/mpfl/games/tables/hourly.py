@@ -60,10 +60,7 @@ def read_hourly_load(spec: TableSpec, *, positive: bool) -> HourlyLoad:
         elif spec.skip_incomplete_days:
             skipped.append(day)
         else:
-            clocks = "Did the clocks change? " if day and abs(len(rows) - HOURS) == 1 else ""
-            fix = f'{{ path = "{spec.path.name}", skip_incomplete_days = true }}'
-            advice = f"{clocks}To leave such days out, name the table in the game file as {fix}."
-            advice = advice if day else "For several days, add a column 'day'."
+            advice = _advice(spec, hours, rows) if day else "For several days, add a column 'day'."
             table.refuse(fault[0], column, f"{f'day {day}' if day else 'the day'} {fault[1]}. {advice}")
 
     if not whole:
@@ -71,6 +68,14 @@ def read_hourly_load(spec: TableSpec, *, positive: bool) -> HourlyLoad:
     if skipped:
         table.notes.append(f"{table.place}: left out {counted(len(skipped), 'incomplete day')}: {some(skipped)}.")
     return HourlyLoad(np.array(whole), table.notes)
+
+
+def _advice(spec: TableSpec, hours: np.ndarray, rows: list[int]) -> str:
+    """What to do about the incomplete day in these rows."""
+    cause = "Did the clocks change? " if abs(len(rows) - HOURS) == 1 else ""
+    if rows[0] == 0 and (hours[0], hours[-1]) == (1, 0):
+        cause = "If each time is the end of its hour, write midnight as 24:00 of the day before. "
+    return f"{cause}To leave such days out, {spec.advice('skip_incomplete_days = true')}."
 
 
 def hourly_sheet(name: str, load: np.ndarray) -> Sheet:
@@ -81,7 +86,7 @@ def hourly_sheet(name: str, load: np.ndarray) -> Sheet:
 
 def _days_and_hours(table: Table, column: str) -> tuple[list[str], np.ndarray]:
     texts = table.texts(column)
-    if not _TIMESTAMP.fullmatch(texts[0]):
+    if not (table.spec.time_zone or _TIMESTAMP.fullmatch(texts[0])):
         [hours] = table.numbers(column, clock=[column])
         table.require(column, hours < 20_000, "looks like a spreadsheet's serial date. Format the column as dates.")
         # With both, `day` is a day of the month or week, and only `date` tells the days apart.

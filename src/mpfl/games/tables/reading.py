@@ -1,7 +1,6 @@
 """Finding a table in a file: the header is the first row that has the columns asked for."""
 
 import gc
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,9 +8,9 @@ from itertools import islice
 
 from mpfl.errors import InputError
 from mpfl.games.tables.grids import Cell, Grid, open_grids
+from mpfl.games.tables.headings import Headings
 from mpfl.games.tables.spec import TableSpec
-from mpfl.games.tables.table import Table, find_column
-from mpfl.games.tables.writing import unescape
+from mpfl.games.tables.table import Table, as_text
 from mpfl.games.text import counted, some, suggest
 
 HEADER_WITHIN = 50
@@ -25,13 +24,13 @@ Wanted = str | tuple[str, ...]
 class _Header:
     grid: Grid
     row: int
-    headings: list[str]
+    headings: Headings
     missing: list[tuple[str, ...]]
 
 
 def read_table(spec: TableSpec, *wanted: Wanted) -> Table:
     """Read every row under the header that has the `wanted` columns. Only empty rows go without a word."""
-    choices = [(names,) if isinstance(names, str) else names for names in wanted]
+    choices = [(names,) if isinstance(names, str) else names for names in (*wanted, *spec.columns)]
     with _collector_paused(), open_grids(spec) as grids:
         return _read_body(spec, _choose_header(spec, grids, choices))
 
@@ -59,20 +58,20 @@ def _choose_header(spec: TableSpec, grids: list[Grid], wanted: list[tuple[str, .
 
     complete = [header for header in headers if not header.missing]
     if len({header.grid.place for header in complete}) > 1:
-        fix = f'{{ path = "{spec.path.name}", sheet = "..." }}'
-        raise InputError(f"Several sheets of {spec.path} have the columns. Name the table in the game file as {fix}.")
+        fix = spec.advice('sheet = "..."')
+        raise InputError(f"Several sheets of {spec.path} have the columns. To choose one, {fix}.")
     if complete:
         return max(complete, key=lambda header: len(header.headings))
     if not headers:
         raise errors[0] if errors else InputError(f"{spec.path} holds no table: no row has two cells or more.")
 
     nearest = min(headers, key=_distance)
-    names = " or ".join(repr(spec.columns.get(name, name)) for name in nearest.missing[0])
+    names = " or ".join(repr(nearest.headings.sought(name)) for name in nearest.missing[0])
     name, headings = nearest.missing[0][0], [heading for heading in nearest.headings if heading]
-    fix = f'{{ path = "{spec.path.name}", columns = {{ {name} = "its heading" }} }}'
+    fix = spec.advice(f'columns = {{ {name} = "its heading" }}')
     raise InputError(
         f"{nearest.grid.place} has no column {names}. Row {nearest.row} has {some(list(map(repr, headings)))}."
-        f"{suggest(name, headings)} To use another column, name the table in the game file as {fix}."
+        f"{suggest(nearest.headings.sought(name), headings)} To use another column, {fix}."
     )
 
 
@@ -86,10 +85,10 @@ def _best_header(spec: TableSpec, grid: Grid, wanted: list[tuple[str, ...]]) -> 
     for number, row in islice(grid.rows(), HEADER_WITHIN):
         if sum(cell != "" for cell in row) < 2:
             continue
-        headings = [unescape(" ".join(unicodedata.normalize("NFC", str(cell)).split())) for cell in _trimmed(row)]
-        if len(headings) > MAX_COLUMNS:
+        if len(row := _trimmed(row)) > MAX_COLUMNS:
             raise InputError(f"{grid.place}, row {number} has more than the limit of {MAX_COLUMNS:,} columns.")
-        missing = [names for names in wanted if not any(find_column(headings, name, spec.columns) for name in names)]
+        headings = Headings(list(map(as_text, row)), spec.columns)
+        missing = [names for names in wanted if not any(map(headings.find, names))]
         headers.append(_Header(grid, number, headings, missing))
         if not missing:
             break
@@ -132,11 +131,8 @@ def _fit(row: Sequence[Cell], number: int, header: _Header) -> Sequence[Cell]:
     grid, width = header.grid, len(header.headings)
     cells = len(row) if len(row) < width else len(_trimmed(row))
     if cells > width or (len(row) < width and grid.separator):
-        hint = (
-            " A comma within a name or a number needs quotation marks."
-            if (cells > width) and grid.separator == ","
-            else ""
-        )
+        split_in_two = cells > width and grid.separator == ","
+        hint = " A comma within a name or a number needs quotation marks." if split_in_two else ""
         shown = f"{counted(cells, 'cell')}, starting {str(row[0])[:40]!r}"
         raise InputError(f"{grid.place}, row {number} has {shown}, but the header has {width}.{hint}")
     return [*row[:width], *[""] * (width - len(row))]

@@ -16,7 +16,7 @@ class TableSpec(BaseModel):
 
     path: Path
     sheet: str | None = None
-    encoding: str = "utf-8-sig"
+    encoding: str = "utf-8"
     decimal: Literal[".", ","] | None = None
     columns: dict[str, str] = {}
     """The table's own heading for each column that it calls something else."""
@@ -24,6 +24,10 @@ class TableSpec(BaseModel):
     skip_incomplete_days: bool = False
     data: Any = None
     """Columns held in memory. `path` then only names the table in messages."""
+
+    def advice(self, option: str) -> str:
+        """How to give this table an option, for a message."""
+        return f'name the table in the game file as {{ path = "{self.path.name}", {option} }}'
 
     @model_validator(mode="wrap")
     @classmethod

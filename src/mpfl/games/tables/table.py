@@ -1,8 +1,8 @@
 """A table with its header found, whose columns come out as checked names and numbers."""
 
-import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -11,22 +11,14 @@ import numpy as np
 
 from mpfl.errors import InputError
 from mpfl.games.tables.grids import Cell
+from mpfl.games.tables.headings import Headings
 from mpfl.games.tables.spec import TableSpec
 from mpfl.games.tables.spelling import decimal_marks, read_number, read_time_of_day
 from mpfl.games.tables.writing import unescape
 from mpfl.games.text import fold, printable
 
 YES_NO = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_TOTALS = {"total", "totals", "sum", "grand_total"}
-
-
-def find_column(headings: Sequence[str], column: str, renamed: Mapping[str, str]) -> list[int]:
-    """The positions of the headings that mean `column`. A unit in brackets may follow the name."""
-    wanted = fold(renamed.get(column, column))
-    folded = [fold(heading) for heading in headings]
-    if wanted not in folded:
-        folded = [re.sub(r"_?[(\[][^(\[]*[)\]]$", "", heading) for heading in folded]
-    return [position for position, heading in enumerate(folded) if heading == wanted]
+_TOTALS = {"total", "totals", "subtotal", "sub-total", "grand total", "sum", "average", "mean"}
 
 
 @dataclass(frozen=True)
@@ -36,19 +28,18 @@ class Table:
     spec: TableSpec
     place: str
     separator: str | None
-    headings: list[str]
+    headings: Headings
     columns: list[Sequence[Cell]]
     rows: Sequence[int]
     """Each row's number in the file."""
     notes: list[str] = field(default_factory=list)
     """What was left out in reading, for the user to see."""
-    _positions: dict[str, list[int]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __contains__(self, column: str) -> bool:
-        return bool(self._find(column))
+        return bool(self.headings.find(column))
 
     def heading(self, column: str) -> str:
         """The column's name as the file spells it."""
@@ -75,7 +66,7 @@ class Table:
 
     def texts(self, column: str) -> list[str]:
         """The column as text, with no empty cell."""
-        texts = [_text(cell) for cell in self.cells(column)]
+        texts = [as_text(cell) for cell in self.cells(column)]
         self.require(column, np.array([bool(text) for text in texts]), "is empty.")
         return texts
 
@@ -97,16 +88,24 @@ class Table:
         return names
 
     def refuse_totals(self, column: str) -> None:
-        """Refuse a last row that this column labels as the sum of the others."""
-        last = self.cells(column)[-1]
-        if len(self) > 1 and fold(str(last)).rstrip(":") in _TOTALS:
-            self.refuse(len(self) - 1, column, f"{last!r} looks like a row of totals. Delete or rename it.")
+        """Refuse a row that this column labels as a sum or a mean of the others. A label that recurs is a category."""
+        cells = self.cells(column)
+        labels = [str(cell).lower().rstrip(": ") for cell in cells]
+        for label, count in Counter(label for label in labels if label in _TOTALS).items():
+            if count == 1 and len(self) > 1:
+                index = labels.index(label)
+                self.refuse(index, column, f"{cells[index]!r} looks like a row of totals. Delete or rename it.")
 
     def numbers(self, *columns: str, clock: Sequence[str] = (), yes_no: bool = False) -> list[np.ndarray]:
         """The columns as finite numbers, all under one decimal mark.
 
         A cell of a `clock` column may also be a time like `18:30`, and with `yes_no` any cell may be yes or no.
         """
+        taken: dict[int, str] = {}
+        for column in columns:
+            if (other := taken.setdefault(self._position(column), column)) != column:
+                both = f"both {other!r} and {column!r}"
+                raise InputError(f"{self.place}: the column {self.heading(column)!r} cannot stand for {both}.")
         decimal = self.spec.decimal or self._decimal_mark(columns)
         return [self._numbers(column, decimal, column in clock, yes_no) for column in columns]
 
@@ -147,26 +146,22 @@ class Table:
         if doubtful:
             index, column, cell = doubtful
             readings = " or ".join(f"{read_number(cell, mark):.12g}" for mark in ".,")
-            fix = f'{{ path = "{self.spec.path.name}", decimal = "," }} or decimal = "."'
-            self.refuse(index, column, f"{cell!r} could be {readings}. Name the table in the game file as {fix}.")
+            fix = self.spec.advice('decimal = ","')
+            self.refuse(index, column, f'{cell!r} could be {readings}. To say which, {fix}, or with ".".')
         return "."
 
-    def _find(self, column: str) -> list[int]:
-        if column not in self._positions:
-            self._positions[column] = find_column(self.headings, column, self.spec.columns)
-        return self._positions[column]
-
     def _position(self, column: str) -> int:
-        positions = self._find(column)
+        positions = self.headings.find(column)
         if len(positions) != 1:
             raise InputError(f"{self.place} has {len(positions) or 'no'} columns called {column!r}; it needs one.")
         return positions[0]
 
 
-def _text(cell: Cell) -> str:
+def as_text(cell: Cell) -> str:
+    """A cell as a name or a heading: the same whether it was saved as text or as a number, and however it is spaced."""
     if isinstance(cell, str):
         return unescape(" ".join(unicodedata.normalize("NFC", cell).split()))
-    return "" if cell != cell else str(cell).removesuffix(".0")
+    return str(cell).removesuffix(".0")
 
 
 def _shown(cell: Cell) -> str:
