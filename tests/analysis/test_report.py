@@ -8,7 +8,7 @@ import pytest
 from mpfl.analysis.report.charts import draw_chart
 from mpfl.analysis.report.page import write_report
 from mpfl.analysis.report.wording import data_size, excerpt, shown
-from mpfl.games import Chart, Sheet, Summary
+from mpfl.games import Chart, Sheet, Summary, load
 from mpfl.rounds.result import EquilibriumCheck, Status
 from tests.games.samples import result_at
 
@@ -87,3 +87,10 @@ def test_sizes_and_columns():
     assert [data_size(bits) for bits in (0, 8, 8e3, 1.2e7)] == ["0 B", "1 B", "1 kB", "1.5 MB"]
     part = excerpt(Sheet("a", "A", ["x", "y"], [np.array([120.0, -1e-9, 1]), [1, 2, 3]]), rows=2, columns=1)
     assert (part.rows, part.left_out) == ([["120.00"], ["0.00"]], "1 more row and 1 more column")
+
+
+def test_a_small_coefficient_is_not_shown_as_zero():
+    site = {"platelets": [100_000, 300_000], "y": [1, 2]}
+    study = load("personalized", sites={"a": site, "b": site}, task="linear", target="y", coupling=1)
+    [models] = study.summarize(result_at([np.array([0.4, 5.0])] * 2, "ab")).sheets
+    assert excerpt(models, rows=2, columns=2).rows == [["platelets", "4e-06"], ["(intercept)", "4.2"]]

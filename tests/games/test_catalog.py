@@ -117,6 +117,8 @@ def test_a_python_file_may_import_its_neighbours_and_summarise(script, tmp_path)
         ("game = (", "", "mine.py, line 14: SyntaxError"),
         ("game = lambda: make('two')", "", "mine.py, line 10: TypeError"),
         ("game = make(0)", "", "mine.py, line 10: a game needs at least one player"),
+        ("mpfl.games.Sheet('a', 'A', ['x', 'y'], [[1], [1, 2]])", "", "line 14: the table 'a' needs one column for"),
+        ("mpfl.games.Chart('A', 'lines', ['x'], {'s': [1, 2]}, 'q')", "", "line 14: the chart 'A' needs series with"),
         ("raise SystemExit(0)", "", "mine.py, line 14: SystemExit"),
         ("a, b = make(), make()", "", "defines the games a, b"),
         ("game = [1]", "", "`game` gives a list, where a Game is needed"),

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl.analysis.folder import saving
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
 from mpfl.games.inputs import damage_refused, require_archive
@@ -31,10 +32,16 @@ _CHECKED = ("gains", "distances", "content")
 
 
 def save_result(result: Result, folder: str | os.PathLike[str]) -> None:
-    """Write `result.npz`, which `load_result` reads, and the same content as JSON and CSV files for other programs."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    """Write `result.npz`, which `load_result` reads, and the same content as JSON and CSV files for other programs.
 
+    An earlier result in the folder is replaced whole. No other file is replaced or removed.
+    """
+    with saving(Path(folder)) as draft:
+        write_result(result, draft)
+
+
+def write_result(result: Result, folder: Path) -> None:
+    """Write the `FILES` of a result into an empty folder."""
     layouts: dict[str, int] = {}
     leaves: list[np.ndarray] = []
     used = [layouts.setdefault(json.dumps(_layout(strategy, leaves)), len(layouts)) for strategy in result.x]
@@ -61,8 +68,6 @@ def save_result(result: Result, folder: str | os.PathLike[str]) -> None:
     if check := result.check:
         columns: list[Any] = [check.names, check.gains, check.distances, check.content]
         Sheet("check", "Check", ["player", "gain", "distance", "content"], columns).write(folder)
-    else:
-        (folder / "check.csv").unlink(missing_ok=True)
 
 
 def load_result(folder: str | os.PathLike[str], like: Game | None = None) -> Result:
@@ -173,9 +178,8 @@ def _read(path: Path, arrays: Mapping[str, np.ndarray]) -> Result:
         [(kind, children)] = layout.items()
         items = {key: build(child) for key, child in children}
         # JAX sorts a plain dict's keys, which would reorder the fields of a class.
-        return {"dict": items, "fields": OrderedDict(items), "list": [*items.values()], "tuple": (*items.values(),)}[
-            kind
-        ]
+        kinds = {"dict": items, "fields": OrderedDict(items), "list": [*items.values()], "tuple": (*items.values(),)}
+        return kinds[kind]
 
     x = [build(header["layouts"][layout]) for layout in arrays["layout"]]
     if position != len(joint) or len(x) != len(names):

@@ -14,6 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from mpfl.analysis.folder import is_among, saving
 from mpfl.analysis.report.wording import (
     Excerpt,
     excerpt,
@@ -24,7 +25,7 @@ from mpfl.analysis.report.wording import (
     traffic,
     verdict,
 )
-from mpfl.analysis.results import FILES, describe, save_result, to_json, write_json
+from mpfl.analysis.results import FILES, describe, to_json, write_json, write_result
 from mpfl.errors import InputError
 from mpfl.games.source import LoadedGame
 from mpfl.games.summary import Summary
@@ -65,24 +66,31 @@ def prepare_folder(folder: Path) -> None:
 def summarize_and_save(loaded: LoadedGame, result: Result, folder: Path | None) -> Summary:
     """The game's summary. Given a folder, the result is saved first, so that a fault in a summary cannot lose it."""
     if folder:
-        spare_inputs(folder, FILES, loaded.inputs)
-        save_result(result, folder)
+        with saving(folder, inputs=loaded.inputs) as draft:
+            write_result(result, draft)
     with np.errstate(all="ignore"):  # a diverged run's numbers overflow
         summary = loaded.summarize(result)
         if folder:
-            from mpfl.analysis.report.page import write_report
-
-            spare_inputs(folder, [sheet.file_name for sheet in summary.sheets], loaded.inputs)
-            write_json(folder / "summary.json", to_json(summary.values))
-            for sheet in summary.sheets:
-                sheet.write(folder)
-            write_report(result, folder / "report.html", summary, title=loaded.description, notes=loaded.notes)
+            with saving(folder, same_run=True, inputs=loaded.inputs) as draft:
+                _write_summary(loaded, result, summary, draft)
     return summary
 
 
+def _write_summary(loaded: LoadedGame, result: Result, summary: Summary, folder: Path) -> None:
+    from mpfl.analysis.report.page import write_report
+
+    write_json(folder / "summary.json", to_json(summary.values))
+    for sheet in summary.sheets:
+        if sheet.file_name in FILES or (folder / sheet.file_name).exists():
+            raise InputError(f"The summary's table {sheet.name!r} needs another name: {sheet.file_name} is taken.")
+        sheet.write(folder)
+    write_report(result, folder / "report.html", summary, title=loaded.description, notes=loaded.notes)
+
+
 def spare_inputs(folder: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
-    for path in [folder / name for name in names if (folder / name).exists()]:
-        if any(source.exists() and source.samefile(path) for source in inputs):
+    """Refuse to write files of these names where they would replace the game's own."""
+    for name in names:
+        if is_among(path := folder / name, inputs):
             raise InputError(f"{path} is one of the game's own files, and would be replaced. Choose another --out.")
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mpfl.errors import InputError
 from mpfl.games.tables.writing import write_csv
 
 
@@ -22,6 +23,12 @@ class Sheet:
     columns: Sequence[Sequence[Any] | np.ndarray]
     brief: bool = False
     """Whether it is worth printing on a terminal."""
+    mixed_units: bool = False
+    """Whether a column's numbers differ in unit, so that they cannot share their decimal places."""
+
+    def __post_init__(self) -> None:
+        if len(self.header) != len(self.columns) or len(set(map(len, self.columns))) != 1:
+            raise InputError(f"the table {self.name!r} needs one column for each heading, all of one length")
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -57,6 +64,11 @@ class Chart:
     """What the values measure."""
     guides: dict[str, np.ndarray] = field(default_factory=dict)
     """Dashed lines to compare the series with."""
+
+    def __post_init__(self) -> None:
+        shapes = {np.shape(values) for values in (*self.series.values(), *self.guides.values())}
+        if not (self.series and len(self.labels)) or shapes != {(len(self.labels),)}:
+            raise InputError(f"the chart {self.title!r} needs series with one value for each label")
 
 
 @dataclass(frozen=True)

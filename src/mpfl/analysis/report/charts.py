@@ -117,7 +117,7 @@ def _largest(series: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The series themselves if they are few, else the largest and the sum of the rest."""
     if len(series) <= MAX_SERIES + 1:
         return series
-    names = sorted(series, key=lambda name: -series[name].sum())
+    names = sorted(series, key=lambda name: -np.sum(series[name]))
     rest = np.sum([series[name] for name in names[MAX_SERIES:]], axis=0)
     return {name: series[name] for name in names[:MAX_SERIES]} | {f"{len(names) - MAX_SERIES:,} others": rest}
 

@@ -26,14 +26,15 @@ class Excerpt:
 
 
 def excerpt(sheet: Sheet, *, rows: int, columns: int) -> Excerpt:
-    """The table's first rows and columns. The numbers of a column share their decimal places."""
-    shown = list(zip(*sheet.rows(rows), strict=True))[:columns]
+    """The table's first rows and columns. A column's numbers of one unit share their decimal places."""
+    kept = list(zip(*sheet.rows(rows), strict=True))[:columns]
+    texts = [list(map(shown, column)) if sheet.mixed_units else _column(column) for column in kept]
     hidden = [(len(sheet) - rows, "more row"), (len(sheet.header) - columns, "more column")]
     return Excerpt(
         sheet.title,
-        [printable(heading) for heading in sheet.header[:columns]],
-        [list(row) for row in zip(*map(_column, shown), strict=True)],
-        [not isinstance(column[0], str) for column in shown],
+        [printable(str(heading)) for heading in sheet.header[:columns]],
+        [list(row) for row in zip(*texts, strict=True)],
+        [not isinstance(column[0], str) for column in kept],
         " and ".join(counted(count, noun) for count, noun in hidden if count > 0),
     )
 

@@ -36,7 +36,7 @@ class Study:
         }
         headlines: dict[str, Any] = {"Rows trained on": sum(len(samples.target) for samples in self.training.values())}
         title = "Each site's coefficients, in its own units"
-        sheets = [Sheet("models", title, ["term", *models], [terms, *models.values()], brief=True)]
+        sheets = [Sheet("models", title, ["term", *models], [terms, *models.values()], brief=True, mixed_units=True)]
         if self.held_out:
             values["scores"] = scores = {name: self._scores(name, model) for name, model in models.items()}
             columns = {key: [row[key] for row in scores.values()] for key in next(iter(scores.values()))}
