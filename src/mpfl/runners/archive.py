@@ -1,6 +1,9 @@
 """The file format of a snapshot: a NumPy `.npz` archive with a version, read without running anything in it."""
 
+import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,10 +14,15 @@ from mpfl.files import atomic_write
 from mpfl.rounds.snapshot import Snapshot
 
 FORMAT_VERSION = 1
+RUNS_KEPT = 5
 
 
 class Damaged(MpflError):
     """An archive that is absent, cut short or corrupted."""
+
+
+class CannotSave(InputError):
+    """A folder that is full, or cannot be written to."""
 
 
 def write_archive(file: BinaryIO, snapshot: Snapshot) -> None:
@@ -42,15 +50,26 @@ def read_archive(source: Path | BinaryIO) -> Snapshot:
     return snapshot
 
 
+def prepare(folder: Path) -> None:
+    """Learn before a run, and not at its first checkpoint, whether one can be written."""
+    with _writing_to(folder):
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise CannotSave(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
+
+
 class Shelf:
     """Numbered archives in a folder, readable by their owner alone."""
 
-    def __init__(self, folder: Path, stem: str) -> None:
+    def __init__(self, folder: Path, stem: str = "checkpoint") -> None:
         self.folder, self._stem = folder, stem
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
 
     def numbers(self) -> list[int]:
         """Highest first."""
@@ -61,7 +80,7 @@ class Shelf:
         return read_archive(self._path(number))
 
     def write(self, number: int, snapshot: Snapshot) -> None:
-        with atomic_write(self._path(number), private=True) as file:
+        with _writing_to(self.folder), atomic_write(self._path(number), private=True) as file:
             write_archive(file, snapshot)
 
     def keep_only(self, numbers: set[int]) -> None:
@@ -72,3 +91,21 @@ class Shelf:
 
     def _path(self, number: int) -> Path:
         return self.folder / f"{self._stem}-{number:06}.npz"
+
+
+class Shelves:
+    """A player's snapshots of its last few runs, so that one which is paused outlasts others that take place."""
+
+    def __init__(self, folder: Path) -> None:
+        prepare(folder)
+        self._folder = folder
+
+    def of(self, run: int) -> Shelf:
+        return Shelf(self._folder, f"run-{run:016x}")
+
+    def forget_oldest(self, current: int) -> None:
+        files = self._folder.glob(f"run-{'[0-9a-f]' * 16}-*.npz")
+        newest_first = sorted(files, key=lambda path: path.stat().st_mtime_ns, reverse=True)
+        runs = dict.fromkeys([current, *(int(path.name.split("-")[1], 16) for path in newest_first)])
+        for run in list(runs)[RUNS_KEPT:]:
+            self.of(run).keep_only(set())

@@ -14,8 +14,8 @@ from mpfl.errors import InputError, MpflError
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.run import Limits, Run
 from mpfl.rounds.snapshot import Snapshot, nest, part
-from mpfl.runners.archive import Damaged, Shelf
-from mpfl.runners.description import difference
+from mpfl.runners.archive import CannotSave, Damaged, Shelf, prepare
+from mpfl.runners.description import difference, named
 
 GENERATIONS = 3
 DEFAULT_SECONDS = 5.0
@@ -26,10 +26,6 @@ _log = logging.getLogger(__name__)
 
 class CheckpointLacking(MpflError):
     """Some players do not hold their part of a checkpoint."""
-
-
-def shelf_in(folder: Path) -> Shelf:
-    return Shelf(folder, "checkpoint")
 
 
 class Checkpoints:
@@ -43,7 +39,8 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, identity: dict[str, Any], seconds: float, *, lasting: bool) -> None:
-        self._shelf, self._seconds, self._lasting = shelf_in(folder), seconds, lasting
+        prepare(folder)
+        self._shelf, self._seconds, self._lasting = Shelf(folder), seconds, lasting
         self._identity = json.dumps(identity)
         self._fingerprints: np.ndarray | None = None
         self.number = 0
@@ -81,7 +78,7 @@ class Checkpoints:
         if numbers and numbers[0] >= GENERATIONS:  # too much work to give up unasked
             raise MpflError(
                 f"no checkpoint in {self._shelf.folder} can be resumed: {faults[0]}. Put the files back, or delete "
-                "that folder to start again"
+                "the checkpoints there to start again"
             )
         self.number, self._due = 0, time.monotonic() + self._seconds
         return None
@@ -99,12 +96,18 @@ class Checkpoints:
             **nest("server", run.server.snapshot()),
             **nest("run", run.snapshot()),
         }
+        try:
+            self._shelf.write(self.number + 1, snapshot)
+        except CannotSave as fault:
+            if run.status is None:
+                raise
+            _log.warning("the run's end is not among its checkpoints: %s", fault)  # and its result must not be lost
+            return
         self.number += 1
-        self._shelf.write(self.number, snapshot)
         self._shelf.keep_only({self.number - age for age in range(GENERATIONS)})
         now = time.monotonic()
         self._due = now + max(self._seconds, _WORK_PER_SAVE * min(now - began, 10 * self._seconds))
-        _log.info("round %d, residual %.1e: saved checkpoint %d", run.rounds, run.server.gauge.residual, self.number)
+        _log.info("saved checkpoint %d, at round %d", self.number, run.rounds)
 
     def _read(self, number: int) -> Snapshot:
         snapshot = self._shelf.read(number)
@@ -114,7 +117,7 @@ class Checkpoints:
         if differs := difference(saved, json.loads(self._identity), ("there", "now")):
             raise InputError(
                 f"the checkpoints in {self._shelf.folder} belong to another run: {differs}. Choose another folder, "
-                "or delete that one to start again"
+                "or delete those checkpoints to start again"
             )
         return snapshot
 
@@ -122,11 +125,6 @@ class Checkpoints:
         if changed := np.flatnonzero(current != earlier).tolist():
             raise InputError(
                 f"the data, parameters, loss, constraint or start of {named([names[i] for i in changed])} changed "
-                f"after this run began. Undo that to resume it, or delete {self._shelf.folder} to start again"
+                "after this run began (in a federation, a new private seed counts too). Undo that to resume it, or "
+                f"delete the checkpoints in {self._shelf.folder} to start again"
             )
-
-
-def named(players: Sequence[str], most: int = 5) -> str:
-    """Such as `player 'north'` or `players 'a', 'b' and 30 more`."""
-    more = f" and {len(players) - most:,} more" if len(players) > most else ""
-    return f"player{'s' if len(players) > 1 else ''} {', '.join(map(repr, players[:most]))}{more}"

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import zip_longest
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl.errors import InputError
 from mpfl.model.observation import Neighbors
 from mpfl.model.roster import Roster
 from mpfl.model.shape import Shape
@@ -31,8 +32,12 @@ def describe_game(roster: Roster, terms: Mapping[str, Any] | None = None) -> dic
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
         constraints = {"matrix": digest(*matrix.coords, matrix.data), "bounds": digest(shared.lower, shared.upper)}
+    try:
+        plain_terms = json.loads(json.dumps(dict(terms or {}), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the terms must be a dict of JSON values: {error}") from None
     return {
-        "terms": json.loads(json.dumps(terms or {})),
+        "terms": plain_terms,
         "players": roster.names,
         "shapes": dict(zip(roster.names, map(spell, roster.shapes), strict=True)),
         "observe": observation,
@@ -58,6 +63,12 @@ def difference(first: Any, second: Any, places: tuple[str, str], path: str = "")
     else:
         return f"{path[1:201] or 'the description'} is {_shown(first)} {places[0]}, but {_shown(second)} {places[1]}"
     return next(difference(one, other, places, inner) for inner, one, other in pairs if one != other)
+
+
+def named(players: Sequence[str], most: int = 5) -> str:
+    """Such as `player 'north'` or `players 'a', 'b' and 30 more`."""
+    more = f" and {len(players) - most:,} more" if len(players) > most else ""
+    return f"player{'s' if len(players) > 1 else ''} {', '.join(map(repr, players[:most]))}{more}"
 
 
 def _shown(value: Any) -> str:

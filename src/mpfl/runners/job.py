@@ -1,9 +1,10 @@
 """What a runner is asked to do, and the part of doing it that all runners share."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -26,6 +27,7 @@ from mpfl.runners.checkpoints import DEFAULT_SECONDS, Checkpoints
 from mpfl.runners.description import describe_game, digest
 from mpfl.runners.watch import watching
 
+PROGRESS_SECONDS = 5.0
 _MOST_SETBACKS = 10
 
 _log = logging.getLogger(__name__)
@@ -81,7 +83,9 @@ class Job:
         """The same for players who can crash on their own, and so need checkpoints: if only temporary ones."""
         with ExitStack() as stack:
             folder = self.checkpoint or Path(stack.enter_context(TemporaryDirectory(prefix="mpfl-", dir=scratch)))
-            yield self._checkpoints(folder, runner, terms)
+            checkpoints = self._checkpoints(folder, runner, terms)
+            checkpoints.require_same_run()
+            yield checkpoints
 
     def drive(self, engine: Engine, runner: str, checkpoints: Checkpoints | None = None) -> Result:
         """Run to a verdict, from the newest checkpoint if there is one. Needs float64 enabled.
@@ -90,7 +94,8 @@ class Job:
         number alone, so the result is that of an undisturbed run.
         """
         setbacks: Counter[int] = Counter()
-        with watching(self.progress) as between:
+        with watching(self.progress) as watch:
+            between = _logging_progress(watch)
             while True:
                 try:
                     run = (checkpoints and checkpoints.resume(engine, self.limits)) or self._begin(engine)
@@ -116,6 +121,19 @@ class Job:
         x = engine.players.opening(self.start)
         engine.players.begin(x, engine.server.begin(x))
         return Run(engine, self.limits)
+
+
+def _logging_progress(between: Callable[[Run], bool]) -> Callable[[Run], bool]:
+    due = 0.0
+
+    def logged(run: Run) -> bool:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + PROGRESS_SECONDS
+            _log.info("round %d, residual %.1e", run.rounds, run.server.gauge.residual)
+        return between(run)
+
+    return logged
 
 
 class Runner(ABC):

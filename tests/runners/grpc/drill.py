@@ -1,6 +1,7 @@
 """Runs a federation of real processes while killing them, cutting their connections and damaging their checkpoints."""
 
 import logging
+import math
 import os
 import random
 import select
@@ -17,6 +18,7 @@ from mpfl.analysis.results import load_result, save_result
 from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.grpc.coordinator import Coordinator
 from mpfl.runners.grpc.member import join
+from mpfl.runners.grpc.settings import split_address
 from mpfl.runners.solve import plan
 from tests.runners.grpc import processes
 from tests.runners.grpc.federation import enrol
@@ -35,22 +37,22 @@ PATIENCE = 300
 class Relay:
     """Passes TCP through on loopback. It can cut connections, and what it has passed is the drill's clock."""
 
-    def __init__(self, port):
-        self.port, self.passed, self.connections = port, 0, set()
+    def __init__(self, target):
+        self.target, self.connections = split_address(target), set()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
-        self.alarm, self.rung, self.free = None, threading.Event(), threading.Event()
+        self.allowance, self.changed = 0, threading.Condition()
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def hold_after(self, chunks):
-        """Ring after this many more chunks, and pass nothing on until released, so that no run outruns its faults."""
-        self.rung.clear()
-        self.free.clear()
-        self.alarm = self.passed + chunks
+    def allow(self, chunks):
+        """Pass this many more chunks and then hold the rest, so that no run outruns its faults on a busy machine."""
+        with self.changed:
+            self.allowance = chunks
+            self.changed.notify_all()
 
-    def release(self):
-        self.alarm = None
-        self.free.set()
+    def is_spent(self, seconds):
+        with self.changed:
+            return self.changed.wait_for(lambda: not self.allowance, seconds)
 
     def cut(self, rng):
         connections = list(self.connections)
@@ -59,7 +61,7 @@ class Relay:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def close(self):
-        self.release()
+        self.allow(math.inf)
         self.listener.shutdown(socket.SHUT_RDWR)
         self.listener.close()
 
@@ -69,15 +71,14 @@ class Relay:
                 threading.Thread(target=self._pass_on, args=(self.listener.accept()[0],), daemon=True).start()
 
     def _pass_on(self, near):
-        with near, suppress(OSError), socket.create_connection(("127.0.0.1", self.port.value)) as far:
+        with near, suppress(OSError), socket.create_connection(self.target) as far:
             for each in (near, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.connections.add(near)
             while chunk := (source := select.select([near, far], [], [])[0][0]).recv(1 << 16):
-                self.passed += 1
-                if self.passed >= (self.alarm or float("inf")):
-                    self.rung.set()
-                    self.free.wait()
+                with self.changed:
+                    self.changed.wait_for(lambda: self.allowance)
+                    self.allow(self.allowance - 1)
                 (far if source is near else near).sendall(chunk)
         self.connections.discard(near)
 
@@ -87,12 +88,11 @@ def _quietly_to(log):
     logging.basicConfig(filename=log, level=logging.INFO, format=f"%(asctime)s {os.getpid()} %(message)s")
 
 
-def _coordinate(scenario, folder, port):
+def _coordinate(scenario, folder, address):
     _quietly_to(folder / "log")
     game, method, settings = SCENARIOS[scenario]()
     job = replace(plan(game.roster, method, checkpoint=folder / "checkpoints", **settings), checkpoint_seconds=0.0)
-    with Coordinator(job, Authority(folder), "127.0.0.1:0") as coordinator:
-        port.value = int(coordinator.hub.address.rpartition(":")[2])
+    with Coordinator(job, Authority(folder), address) as coordinator:
         save_result(coordinator.run(), folder / "result")
 
 
@@ -103,13 +103,16 @@ def _play(scenario, folder, address):
 
 
 class Drill:
-    def __init__(self, scenario, folder, seed=0):
+    """`longest_calm` is the most chunks that pass between two faults. A round and its checkpoint take twelve."""
+
+    def __init__(self, scenario, folder, seed=0, longest_calm=60):
+        self.longest_calm = longest_calm
         self.scenario, self.folder, self.rng = scenario, folder, random.Random(seed)
         authority = Authority.create(folder / COORDINATOR)
         for name in NAMES:
             enrol(authority, name, folder / name)
-        self.port = processes.shared_value("i", 1)
-        self.relay, self.running, self.truncated_at = Relay(self.port), {}, 0
+        self.address = processes.reserved_address()
+        self.relay, self.running, self.truncated_at = Relay(self.address), {}, 0
         self.inflicted = Counter()
 
     def run(self, faults):
@@ -121,7 +124,7 @@ class Drill:
                     break
                 self._inflict(fault)
                 self.inflicted[fault] += 1
-            self.relay.release()
+            self.relay.allow(math.inf)
             while self._keep_all_running():
                 time.sleep(0.02)
         finally:
@@ -132,10 +135,9 @@ class Drill:
 
     def _await_moment(self, fault):
         while True:
-            self.relay.hold_after(self.rng.randint(1, 60))
-            while self._keep_all_running() and not self.relay.rung.wait(0.02):
+            self.relay.allow(self.rng.randint(1, self.longest_calm))
+            while self._keep_all_running() and not self.relay.is_spent(0.02):
                 pass
-            self.relay.release()
             time.sleep(self.rng.uniform(0, 0.004))
             if (self.folder / COORDINATOR / "result").exists():
                 return False
@@ -151,7 +153,7 @@ class Drill:
         self._kill(party)
         if fault.startswith("truncate"):
             self.truncated_at = self._newest_number() + 1
-            newest = max((self.folder / party).rglob("checkpoint-*.npz"), key=lambda path: path.stat().st_mtime_ns)
+            newest = max((self.folder / party).glob("checkpoints/*.npz"), key=lambda path: path.stat().st_mtime_ns)
             os.truncate(newest, self.rng.randrange(newest.stat().st_size))
 
     def _newest_number(self):
@@ -173,6 +175,6 @@ class Drill:
             if status == 0 and party == COORDINATOR:
                 return False
             if process is None or status == 0:  # a player may have been let go just before the coordinator was killed
-                task = (_coordinate, self.port) if party == COORDINATOR else (_play, self.relay.address)
+                task = (_coordinate, self.address) if party == COORDINATOR else (_play, self.relay.address)
                 self.running[party] = processes.start(task[0], self.scenario, self.folder / party, task[1])
         return True

@@ -12,6 +12,7 @@ from mpfl.runners.grpc.hub import Hub
 from mpfl.runners.grpc.identity import Identity, request_certificate
 from mpfl.runners.grpc.member import Member
 from mpfl.runners.solve import plan
+from tests.runners.grpc.processes import reserved_address
 
 PATIENCE = 120
 
@@ -46,14 +47,12 @@ class Federation:
         self.authority = Authority.create(folder / "coordinator")
         for name in self.names:
             enrol(self.authority, name, folder / name)
-        self.address, self.over = "127.0.0.1:0", False
+        self.address, self.over = reserved_address(), False
 
     def coordinator(self, method=None, *, timeout=PATIENCE, terms=None, checkpoint_seconds=5.0, **settings):
         """A later one listens where the first did."""
         job = replace(plan(self.game.roster, method, **settings), checkpoint_seconds=checkpoint_seconds)
-        coordinator = Coordinator(job, self.authority, self.address, terms, timeout)
-        self.address = coordinator.hub.address
-        return coordinator
+        return Coordinator(job, self.authority, self.address, terms, timeout)
 
     def join(self, name, *, tamper=None, game=None, credentials=None, private_seed=0, **options):
         """A player's future outcome. `tamper(member, request)` may answer in place of `member.honest_answer`."""

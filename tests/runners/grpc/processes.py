@@ -1,16 +1,27 @@
 """Real processes that start quickly: they fork from one that has done the imports."""
 
+import atexit
 import multiprocessing
 import os
+import socket
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["mpfl.runners.grpc.rehearsal", "mpfl.cli.app", "mpfl.cli.output", "scipy.optimize"])
 
-shared_value = _context.RawValue  # without a lock, which a killed process could keep for ever
+_reserved = ExitStack()
+atexit.register(_reserved.close)
+
+
+def reserved_address():
+    """A server can listen here, stop and listen again, and no other test is given the port in between."""
+    holder = _reserved.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 def start(function, *arguments):

@@ -44,6 +44,48 @@ def test_a_replica_that_drifts_is_resynchronised(field, relayed, federate):
     assert_same_run(result, federation.run(**settings)[0])
 
 
+@pytest.mark.parametrize("every", [1, 3, 40])
+def test_a_replica_that_keeps_drifting_stops_the_run_by_name_and_a_rare_drift_does_not(every, federate):
+    federation = federate(trio())
+
+    def drift(member, request):
+        reply = member.honest_answer(request)
+        if request.HasField("propose") and request.propose.round % every == 0 and not reply.trouble:
+            site = member._worker.site
+            site.state = site.state._replace(table=site.state.table + 1e-13)
+        return reply
+
+    settings = {"players": {"birch": {"tamper": drift}}, "tol": None, "max_rounds": 240}
+    if every == 40:
+        assert federation.run(METHOD, **settings)[0].transport["resynchronisations"] == 6
+    else:
+        with pytest.raises(mpfl.MpflError, match="the replica of player 'birch' keeps drifting"):
+            federation.run(METHOD, **settings)
+
+
+def test_a_paused_run_outlasts_other_runs_of_the_same_game_and_method(federate, tmp_path):
+    federation = federate(trio())
+    paused = {"tol": None, "checkpoint": tmp_path / "paused", "checkpoint_seconds": 0}
+    federation.run(METHOD, max_rounds=10, **paused)
+    expected, _ = federation.run(METHOD, checkpoint=tmp_path / "other", **FEW)
+    assert_same_run(federation.run(METHOD, max_rounds=20, **paused)[0], expected)
+
+
+def test_progress_is_logged_without_checkpoints(federate, caplog):
+    caplog.set_level(logging.INFO, "mpfl")
+    federate(trio()).run(METHOD, checkpoint_seconds=1e9, **FEW)
+    assert [message for message in caplog.messages if message.startswith("round 1, residual")]
+
+
+def test_a_player_learns_of_an_unusable_checkpoint_folder_before_it_connects(federate):
+    federation = federate(trio())
+    game, own = federation.game, federation.folder / "alder"
+    with pytest.raises(mpfl.InputError, match=r"cannot keep checkpoints in .*player\.csr"):
+        join(
+            game.roster, game.players[0], federation.address, credentials=own, checkpoint=own / "player.csr", timeout=1
+        )
+
+
 def test_a_request_that_comes_twice_is_applied_once(federate):
     federation = federate(trio())
 
@@ -114,8 +156,6 @@ def test_a_player_without_its_checkpoints_costs_nobody_theirs(federate, tmp_path
 
 def test_a_player_gives_up_on_an_absent_coordinator(federate):
     federation = federate(trio())
-    with federation.coordinator():
-        pass
     game, credentials = federation.game, federation.folder / NAMES[0]
     with pytest.raises(mpfl.MpflError, match=r"gave up on the coordinator at 127\.0\.0\.1"):
         join(game.roster, game.players[0], federation.address, credentials=credentials, timeout=0.3)

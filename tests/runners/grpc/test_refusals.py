@@ -198,10 +198,30 @@ def test_a_differing_game_or_protocol_is_refused_with_the_difference(federate):
         assert "malformed" in knock(federation, *files_of(federation.folder / "cedar"), b"\xff").details()
 
 
-def test_a_second_coordinator_cannot_share_the_port(federate):
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_second_coordinator_cannot_share_the_port(host, federate):
     federation = federate(trio())
-    with federation.coordinator(), pytest.raises(mpfl.InputError, match="it is in use"):
-        federation.coordinator()
+    with federation.coordinator():
+        federation.address = federation.address.replace("127.0.0.1", host)
+        with pytest.raises(mpfl.InputError, match="it is in use"):
+            federation.coordinator()
+
+
+@pytest.mark.parametrize("terms", [{"ridge": np.ones(2)}, {"ridge": np.nan}, "ridge"])
+def test_terms_that_cannot_be_compared_are_refused(terms, federate):
+    with pytest.raises(mpfl.InputError, match="terms must be a dict of JSON values"):
+        federate(trio()).coordinator(terms=terms)
+
+
+def test_a_removal_in_the_middle_of_a_review_is_a_removal(federate, monkeypatch):
+    federation, read = federate(trio()), certificates.read_certificate
+
+    def removing_first(path):
+        federation.authority.remove("birch")
+        return read(path)
+
+    monkeypatch.setattr(certificates, "read_certificate", removing_first)
+    assert "removed" in federation.authority.objection(Identity(federation.folder / "birch").certificate)
 
 
 class Garbage:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -97,6 +98,19 @@ def test_too_many_players_are_refused_at_once():
     game = mpfl.Game([mpfl.Player(lambda own, others, _: own @ own, np.zeros(1))] * 129, mpfl.Sum())
     with pytest.raises(mpfl.InputError, match="at most 128"):
         mpfl.solve(game, runner="grpc")
+
+
+def test_no_player_outlives_a_killed_launcher(tmp_path):
+    def load():
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(os.getppid(), signal.SIGKILL)
+        return np.ones((2, 1))
+
+    game = mpfl.Game([mpfl.Player(lambda own, others, row: own @ row, np.zeros(1), mpfl.Loader(load))])
+    with pytest.raises(mpfl.MpflError, match="the players' processes ended with status -9"):
+        mpfl.solve(game, mpfl.pearl_sgd(1e-3, 1), tol=None, max_rounds=10**9, runner="grpc")
+    with suppress(psutil.NoSuchProcess):
+        await_end(psutil.Process(int((tmp_path / "pid").read_text())))
 
 
 def test_no_process_or_key_outlives_a_killed_coordinator(tmp_path):

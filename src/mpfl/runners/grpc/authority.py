@@ -122,7 +122,12 @@ class Authority:
         return "its certificate has expired" if certificates.expired(certificate) else None
 
     def _admitted(self, name: str) -> x509.Certificate | None:
-        return certificates.read_certificate(self._entry(name)) if self._entry(name).exists() else None
+        try:
+            return certificates.read_certificate(self._entry(name))
+        except (InputError, FileNotFoundError):
+            if self._entry(name).exists():  # asked afterwards, since `remove` may run at any moment
+                raise
+            return None
 
     def _entry(self, name: str) -> Path:
         return self.folder / "admitted" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.crt"

@@ -83,13 +83,14 @@ class Coordinator:
         scratch: Path | None = None,
     ) -> None:
         roster = job.roster
-        require_federable(job)
+        _require_federable(roster)
         settings.require_timeout(timeout)
         self._job = job
         self._result: Result | None = None
+        self.everyone_told = False
+        """Whether each player has had the verdict and its strategy."""
         with ExitStack() as stack, jax.enable_x64(True):
             self._checkpoints = stack.enter_context(job.recovery("grpc", terms, scratch))
-            self._checkpoints.require_same_run()
             self._server = job.server()
             largest = max(Schema(self._server.links).longest_uplink(), int(roster.sizes.max()) * VALUE.itemsize)
             welcome = wire.Welcome(method=json.dumps(job.method.describe()), public_seed=job.seed)
@@ -140,13 +141,12 @@ class Coordinator:
         self.hub.timeout = min(self.hub.timeout, _FAREWELL_SECONDS)
         try:
             self.hub.exchange(requests)
+            self.everyone_told = True
         except MpflError as missing:
             _log.warning("the run is over, but not everyone could be told: %s", missing)
 
 
-def require_federable(job: Job) -> None:
-    """Refuse a job that is beyond a federation's limits."""
-    roster = job.roster
+def _require_federable(roster: Roster) -> None:
     if len(roster) > settings.MOST_PLAYERS:
         raise InputError(f"a federation has at most {settings.MOST_PLAYERS:,} players, not {len(roster):,}")
     seen = roster.dimension if roster.view.complete else roster.view.others_shape(roster.shapes[0]).size

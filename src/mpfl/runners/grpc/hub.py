@@ -2,6 +2,7 @@
 
 import json
 import logging
+import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,8 +16,7 @@ from cryptography import x509
 from google.protobuf.message import DecodeError
 
 from mpfl.errors import InputError, MpflError
-from mpfl.runners.checkpoints import named
-from mpfl.runners.description import difference
+from mpfl.runners.description import difference, named
 from mpfl.runners.grpc import certificates, settings
 from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.remote import wire_pb2 as wire
@@ -109,12 +109,12 @@ class Hub:
         key = certificates.read_key(authority.folder / "coordinator.key")
         own = certificates.read_certificate(authority.folder / "coordinator.crt")
         pair, root = (certificates.pem(key), certificates.pem(own)), certificates.pem(authority.certificate)
-        host, _ = settings.split_address(listen)
+        tls = grpc.ssl_server_credentials([pair], root, require_client_auth=True)
+        host, port = settings.split_address(listen)
         try:
-            port = self._server.add_secure_port(
-                listen, grpc.ssl_server_credentials([pair], root, require_client_auth=True)
-            )
-        except RuntimeError:
+            host = _one_address(host)
+            port = self._server.add_secure_port(f"{host}:{port}", tls)
+        except (RuntimeError, OSError, UnicodeError):
             raise InputError(f"cannot listen on {listen}: it is in use, or not an address of this machine") from None
         self.address = f"{host}:{port}"
         self._server.start()
@@ -284,7 +284,7 @@ class Hub:
         line.ended = True
         if not (line.dismissed or self._over):
             # gRPC ends a stream with too long a message just as it ends a broken one.
-            gone = f"its connection broke, or it sent more than the limit of {self._limit:,} bytes"
+            gone = f"it has stopped or lost its connection, or sent more than the limit of {self._limit:,} bytes"
             self._last_heard[line.site] = gone
             _log.warning("lost player %r: %s", self._names[line.site], gone)
         line.outbox.put(_Ending(grpc.StatusCode.CANCELLED, "the stream has ended"))
@@ -292,3 +292,10 @@ class Hub:
         with self._seating:
             if self._seats.get(line.site) is line:
                 del self._seats[line.site]
+
+
+def _one_address(host: str) -> str:
+    """gRPC is content to bind any one of a name's addresses, although another server holds the rest."""
+    found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return str(address[0]) if family == socket.AF_INET else f"[{address[0]}]"

@@ -1,7 +1,5 @@
 """One player of a federation, on its own machine."""
 
-import hashlib
-import hmac
 import json
 import logging
 import os
@@ -9,6 +7,7 @@ import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from operator import methodcaller
 from pathlib import Path
 from queue import SimpleQueue
@@ -25,18 +24,18 @@ from mpfl.model.roster import Roster
 from mpfl.model.shape import Shape
 from mpfl.rounds.result import Status
 from mpfl.rounds.site import Site
-from mpfl.runners.checkpoints import shelf_in
+from mpfl.runners.archive import Shelves
 from mpfl.runners.description import describe_game
 from mpfl.runners.grpc import settings
 from mpfl.runners.grpc.certificates import COORDINATOR_NAME, fingerprint, pem
 from mpfl.runners.grpc.identity import Identity
 from mpfl.runners.grpc.methods import agreed_method
+from mpfl.runners.job import PROGRESS_SECONDS
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ProtocolError, from_bytes
 from mpfl.runners.remote.worker import Worker
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-_PROGRESS_SECONDS = 5.0
 _REFUSALS = {
     grpc.StatusCode.PERMISSION_DENIED: InputError,
     grpc.StatusCode.FAILED_PRECONDITION: InputError,
@@ -115,13 +114,13 @@ class Member:
             raise InputError(f"the certificate in {identity.folder} is that of {name!r}, not of {player.name!r}")
         if name not in roster.names:
             raise InputError(f"the certificate in {identity.folder} is that of {name!r}, who is not in this game")
-        if private_seed is not None and not 0 <= private_seed < 2**64:
-            raise InputError(f"the private seed must be from 0 to 2**64 - 1, not {private_seed}")
+        if private_seed is not None and not (isinstance(private_seed, Integral) and 0 <= private_seed < 2**64):
+            raise InputError(f"the private seed must be a whole number from 0 to 2**64 - 1, not {private_seed!r}")
         self._index = roster.names.index(name)
         self._shape = roster.shapes[self._index]
         if (own := Shape.of(player.x0)).shapes != self._shape.shapes:
             raise InputError(f"player {name!r}: x0 has shape {own}, but the roster says {self._shape}")
-        self._roster, self._player, self._identity, self._folder = roster, player, identity, folder
+        self._roster, self._player, self._identity, self._shelves = roster, player, identity, Shelves(folder)
         self._method, self._private_seed = method, private_seed
         self._hello = wire.Hello(protocol=settings.PROTOCOL, game=json.dumps(describe_game(roster, terms)))
         self._welcome: wire.Welcome | None = None
@@ -200,16 +199,13 @@ class Member:
             seed = self._identity.private_seed(welcome.public_seed) if seed is None else seed
             hosted = [self._index], [self._player]
             site = Site(self._roster, method, *hosted, public_seed=welcome.public_seed, private_seed=seed)
-            # A folder for each kind of run, so that one which is paused keeps its snapshots while another takes place.
-            run = hashlib.sha256(f"{self._hello.game} {welcome.method} {welcome.public_seed}".encode()).hexdigest()[:12]
-            secret = hmac.digest(seed.to_bytes(8), run.encode(), "sha256")
-            self._worker, self._welcome = Worker(site, shelf_in(self._folder / run), secret), welcome
+            self._worker, self._welcome = Worker(site, self._shelves, int(seed).to_bytes(8)), welcome
         _log.info("joined, with the method %s", welcome.method)
 
     def _answer(self, request: wire.Request) -> wire.Reply:
         if self._welcome is None:
             raise ProtocolError("the coordinator sent a request before its welcome")
-        if request.HasField("propose") and self._last_contact >= self._last_progress + _PROGRESS_SECONDS:
+        if request.HasField("propose") and self._last_contact >= self._last_progress + PROGRESS_SECONDS:
             self._last_progress = self._last_contact
             _log.info("round %d", request.propose.round + 1)
         return self._worker.answer(request)
@@ -239,4 +235,6 @@ def _passing_reason(error: Any, address: str) -> str:
         raise InputError(
             f"the server at {address} is not the coordinator of the federation that signed this player's certificate"
         )
-    return f"this player is refused for now, since {details}" if code is grpc.StatusCode.ALREADY_EXISTS else details
+    if code is grpc.StatusCode.ALREADY_EXISTS:
+        return f"this player is refused for now, since {details}"
+    return details.removeprefix("failed to connect to all addresses; last error: ").removeprefix("UNKNOWN: ")

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -116,7 +117,9 @@ def _launcher(players: int) -> Iterator["subprocess.Popen[bytes]"]:
         assert launcher.stdin is not None
         with suppress(BrokenPipeError):
             launcher.stdin.close()
-        launcher.wait()
+        if launcher.wait() < 0:  # killed, and so unable to end its players
+            with suppress(ProcessLookupError):
+                os.killpg(launcher.pid, signal.SIGKILL)
 
 
 def _watch(launcher: "subprocess.Popen[bytes]", folder: Path, hub: Hub) -> None:

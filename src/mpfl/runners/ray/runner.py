@@ -48,13 +48,12 @@ class RayRunner(Runner):
         sites = [range(*ends) for ends in pairwise(count * place // workers for place in range(workers + 1))]
         options = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, **self.options}
         with job.recovery(f"ray with workers={workers}") as checkpoints, plain_errors():
-            checkpoints.require_same_run()
             shares = [
                 Assignment(job.roster, job.method, job.seed, site, game.players[site.start : site.stop])
                 for site in sites
             ]
             with Actors(ray, shares, options, self.timeout) as actors:
-                actors.await_placement()
+                actors.await_placement()  # before the run begins, so that one Ctrl-C still ends the wait
                 players = RemotePlayers(server, sites, actors)
                 result = job.drive(Engine(server, players), "ray", checkpoints)
         return replace(result, transport={"workers": workers, **players.counts()})

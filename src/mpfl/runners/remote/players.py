@@ -2,23 +2,26 @@
 
 import logging
 import secrets
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from mpfl.errors import MpflError
 from mpfl.methods.deviation import Deviations
 from mpfl.methods.local_work import Control
 from mpfl.rounds.links import Parts
 from mpfl.rounds.server import Server
 from mpfl.rounds.snapshot import Snapshot, StateLost, nest, part
-from mpfl.runners.checkpoints import GENERATIONS, CheckpointLacking, named
+from mpfl.runners.checkpoints import GENERATIONS, CheckpointLacking
+from mpfl.runners.description import named
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ANSWER, FINGERPRINT, VALUE, ProtocolError, Schema, checksum, to_bytes
 
 _MOST_REFUSALS = 3
+_MOST_DRIFTS, _DRIFT_WINDOW = 5, 100  # so many within so many requests are no accident
 _MOST_ORACLE_CALLS = 2**48
 _TRAFFIC = ("payload_bytes_up", "payload_bytes_down", "other_bytes", "framing_bytes")
 _INCIDENTS = ("restarts", "refusals", "resynchronisations")
@@ -56,6 +59,9 @@ class RemotePlayers:
         self._numbers = [0] * len(sites)
         self._counts: Counter[str] = Counter()
         self._refusals: Counter[int] = Counter()
+        self._drifts: list[deque[int]] = [deque(maxlen=_MOST_DRIFTS) for _ in sites]
+        """The numbers of the last requests at which each site had drifted."""
+        self._run = secrets.randbits(63)
         self._reset()
 
     def _reset(self) -> None:
@@ -139,23 +145,29 @@ class RemotePlayers:
     def snapshot(self) -> Snapshot:
         """Sites know their snapshots by random marks, so that none of another run is ever taken for one of this."""
         mark, kept = secrets.randbits(63), self._marks[-GENERATIONS:]
-        replies = self._ask(self._updating(self._to_all(save=wire.Save(mark=mark, keep=kept))), None)
+        replies = self._ask(self._updating(self._to_all(save=wire.Save(run=self._run, mark=mark, keep=kept))), None)
         self._marks = [*kept, mark]
         states = {
             str(site): np.frombuffer(reply.payload, np.uint8) for site, reply in enumerate(replies) if reply.payload
         }
         traffic = {name: self._counts[name] for name in _TRAFFIC}
-        return {"marks": np.array(self._marks), **nest("states", states), **nest("traffic", traffic)}
+        return {
+            "run": np.array(self._run),
+            "marks": np.array(self._marks),
+            **nest("states", states),
+            **nest("traffic", traffic),
+        }
 
     def restore(self, snapshot: Snapshot) -> None:
-        marks, states = snapshot["marks"].tolist(), part(snapshot, "states")
+        run, marks, states = int(snapshot["run"]), snapshot["marks"].tolist(), part(snapshot, "states")
         tasks = [
-            wire.Restore(mark=marks[-1], state=bytes(states.get(str(site), b""))) for site in range(len(self._sites))
+            wire.Restore(run=run, mark=marks[-1], state=bytes(states.get(str(site), b"")))
+            for site in range(len(self._sites))
         ]
         replies = self._ask([wire.Request(restore=task) for task in tasks], self._per_player(None))
         if lacking := [site for site, reply in enumerate(replies) if reply.trouble == wire.Reply.NO_SNAPSHOT]:
             raise CheckpointLacking(f"the part of {self._who(lacking)} is missing or damaged")
-        self._marks = marks
+        self._run, self._marks = run, marks
         for name, count in part(snapshot, "traffic").items():
             self._counts[name] = int(count)
 
@@ -240,6 +252,14 @@ class RemotePlayers:
         return requests
 
     def _resynchronising(self, site: int, request: wire.Request) -> wire.Request:
+        drifts = self._drifts[site]
+        drifts.append(request.number)
+        if len(drifts) == _MOST_DRIFTS and drifts[-1] - drifts[0] < _DRIFT_WINDOW:
+            raise MpflError(
+                f"the replica of {self._who([site])} keeps drifting from the coordinator's: {_MOST_DRIFTS} times in "
+                f"{drifts[-1] - drifts[0] + 1} requests. Check that it runs the same versions of mpfl and JAX, and "
+                "that any compressor of your own decodes to the same bits there"
+            )
         _log.warning("the replica of %s has drifted: sending it the coordinator's", self._who([site]))
         self._counts["resynchronisations"] += 1
         again = wire.Request(replica=self._replica(site))

@@ -106,20 +106,24 @@ class Open(_message.Message):
     def __init__(self, start: _Optional[bytes] = ...) -> None: ...
 
 class Save(_message.Message):
-    __slots__ = ("mark", "keep")
+    __slots__ = ("mark", "keep", "run")
     MARK_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     mark: int
     keep: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, mark: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ...) -> None: ...
+    run: int
+    def __init__(self, mark: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Restore(_message.Message):
-    __slots__ = ("mark", "state")
+    __slots__ = ("mark", "state", "run")
     MARK_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     mark: int
     state: bytes
-    def __init__(self, mark: _Optional[int] = ..., state: _Optional[bytes] = ...) -> None: ...
+    run: int
+    def __init__(self, mark: _Optional[int] = ..., state: _Optional[bytes] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "game")

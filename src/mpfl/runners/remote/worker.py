@@ -9,7 +9,7 @@ import numpy as np
 from mpfl.methods.local_work import Control
 from mpfl.rounds.links import CONTROL_BYTES, Parts
 from mpfl.rounds.site import Site
-from mpfl.runners.archive import Damaged, Shelf, read_archive, write_archive
+from mpfl.runners.archive import Damaged, Shelves, read_archive, write_archive
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ANSWER, FINGERPRINT, ProtocolError, Schema, checksum, from_bytes, to_bytes
 from mpfl.runners.remote.turn import Turn
@@ -22,12 +22,12 @@ class Worker:
 
     Args:
         site: The players.
-        shelf: Where the site keeps its snapshots. Without one, it hands them to the coordinator.
+        shelves: Where the site keeps its snapshots. Without any, it hands them to the coordinator.
         secret: Keys the fingerprints, so that the coordinator cannot test guesses of the data against them.
     """
 
-    def __init__(self, site: Site, shelf: Shelf | None = None, secret: bytes = b"") -> None:
-        self.site, self._shelf, self._secret = site, shelf, secret
+    def __init__(self, site: Site, shelves: Shelves | None = None, secret: bytes = b"") -> None:
+        self.site, self._shelves, self._secret = site, shelves, secret
         roster, links = site.roster, site.setup.links
         self._schema, self._size = Schema(links), int(roster.sizes[links.increments.players].sum())
         width = roster.dimension if links.view.complete else links.table.partition.widths[0]
@@ -144,16 +144,19 @@ class Worker:
         return wire.Reply(payload=b"".join(packed.values()), oracle_calls=calls, undefined=undefined)
 
     def _save(self, task: wire.Save) -> wire.Reply:
-        if self._shelf is None:
+        if self._shelves is None:
             write_archive(file := io.BytesIO(), self.site.snapshot())
             return wire.Reply(payload=file.getvalue())
-        self._shelf.write(task.mark, self.site.snapshot())
-        self._shelf.keep_only({task.mark, *task.keep})
+        shelf = self._shelves.of(task.run)
+        shelf.write(task.mark, self.site.snapshot())
+        shelf.keep_only({task.mark, *task.keep})
+        self._shelves.forget_oldest(task.run)
         return wire.Reply()
 
     def _restore(self, task: wire.Restore) -> wire.Reply:
+        shelves = self._shelves
         try:
-            snapshot = read_archive(io.BytesIO(task.state)) if self._shelf is None else self._shelf.read(task.mark)
+            snapshot = read_archive(io.BytesIO(task.state)) if shelves is None else shelves.of(task.run).read(task.mark)
         except Damaged as fault:
             _log.warning("%s", fault)
             return wire.Reply(trouble=wire.Reply.NO_SNAPSHOT)
