@@ -4,10 +4,10 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import wait
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,11 @@ from typer.testing import CliRunner
 
 import mpfl
 from mpfl.cli.app import app
+from mpfl.runners.grpc.member import Member
 from tests.games.samples import template
 from tests.runners.grpc import processes
+from tests.runners.grpc.federation import Dismissed, Federation
+from tests.runners.grpc.games import trio
 
 GUIDE = Path(__file__).parents[2] / "docs/how-to/federation.md"
 PATIENCE = 600
@@ -25,11 +28,6 @@ PATIENCE = 600
 
 def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 def set_up(spec, folder):
@@ -123,6 +121,69 @@ def test_a_python_game(tmp_path, start):
     np.testing.assert_allclose(list(printed["x"].values()), [[4.0], [1.0]], atol=1e-6)
 
 
+def in_threads(folder):
+    """`mpfl serve`'s arguments for a small game, and a function that has its players join."""
+    (folder / "game.py").write_text("from tests.runners.grpc.games import trio as game")
+    federation = Federation(folder, trio())
+    arguments = "serve", folder / "game.py", "--credentials", folder / "coordinator", "--listen", federation.address
+    return arguments, lambda: [federation.join(name) for name in federation.names]
+
+
+def test_a_paused_run_does_not_replace_the_start_that_it_needs_to_resume(tmp_path):
+    (serve, join_all), out = in_threads(tmp_path), tmp_path / "out"
+    assert run("solve", serve[1], "--max-rounds", 3, "--out", out).exit_code == 1
+    start = (out / "result.npz").read_bytes()
+    for command in [serve, ("solve", serve[1], "--checkpoint", tmp_path / "run")]:
+        (out / "result.npz").write_bytes(start)
+        for budget, status in [(4, 1), (1000, 0)]:
+            outcomes = join_all() if command is serve else []
+            ended = run(*command, "--start", out, "--out", out, "--max-rounds", budget)
+            assert ended.exit_code == status, ended.stderr
+            assert mpfl.load_result(out).converged == (status == 0)
+            assert all(outcome.result(PATIENCE).converged == (status == 0) for outcome in outcomes)
+
+
+def test_a_result_that_a_player_missed_and_nobody_saved_is_not_thrown_away(tmp_path, monkeypatch):
+    def leave_early(member, finish):
+        if member._identity.name == "birch":
+            raise Dismissed
+        return outcome(member, finish)
+
+    (serve, join_all), outcome = in_threads(tmp_path), Member._outcome
+    with monkeypatch.context() as patch:
+        patch.setattr(Member, "_outcome", leave_early)
+        patch.setattr("mpfl.runners.grpc.coordinator._FAREWELL_SECONDS", 0.2)
+        first = join_all()
+        assert "Not every player has its strategy" in run(*serve).stderr
+        wait(first, PATIENCE)
+    second, again = join_all(), run(*serve)
+    assert "resuming at round" in again.stderr
+    assert all(each.result(PATIENCE).converged for each in second)
+    assert not list(tmp_path.glob("coordinator/checkpoints/*"))
+
+
+def test_no_party_saves_over_its_own_table(tmp_path, start):
+    (tmp_path / "cars.csv").write_text("vehicle,arrival,departure,energy,rate\nvan,0,6,20,7\n")
+    (tmp_path / "base.csv").write_text("hour,load\n" + "".join(f"{hour},10\n" for hour in range(24)))
+    keys = 'game = "charging"\nvehicles = "cars.csv"\nbase_load = "base.csv"\nprice_slope = 0.01\nwear = 0.01\n'
+    (tmp_path / "game.toml").write_text(keys)
+    (coordinator, van), file = set_up(tmp_path / "game.toml", tmp_path)
+    tables = {}
+    for home, old, new in [(coordinator, "base_load.csv", "history.csv"), (van, "vehicles.csv", "schedule.csv")]:
+        tables[home / new] = (home / old).rename(home / new).read_bytes()
+        (home / file).write_text((home / file).read_text().replace(old, new))
+
+    address = processes.reserved_address()
+    serve = "serve", coordinator / file, "--credentials", coordinator / "credentials", "--listen", address
+    assert "history.csv is one of the game's own files" in run(*serve, "--out", coordinator, "--timeout", 1).stderr
+    member = start(van, "join", file, address, "--out", ".")
+    assert run(*serve).exit_code == 0
+    member.join(PATIENCE)
+    assert "schedule.csv is one of the game's own files" in (van / "stderr").read_text()
+    assert json.loads((van / "strategy.json").read_text())["converged"]
+    assert {path: path.read_bytes() for path in tables} == tables
+
+
 def test_errors_are_one_line_with_the_right_status(tmp_path, monkeypatch):
     (coordinator, north, *_), file = set_up(template("personalized"), tmp_path)
     monkeypatch.chdir(coordinator)
@@ -153,7 +214,7 @@ def test_help_imports_neither_jax_nor_grpc():
 
 
 def test_the_guide_works_as_written(tmp_path):
-    page = GUIDE.read_text().replace("127.0.0.1:7361", free_address())
+    page = GUIDE.read_text().replace("127.0.0.1:7361", processes.reserved_address())
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     *walk_through, management = re.findall(r"```sh\n(.*?)```", page, re.S)
     for name, script in zip(["coordinator", "player"], re.findall(r"```py\n(.*?)```", page, re.S), strict=True):
@@ -171,5 +232,5 @@ def test_the_guide_works_as_written(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Equilibrium found") == 2
     assert done.stdout.count("converged [") == 3
-    assert "WARNING" not in "".join(line for line in done.stderr.splitlines() if "waiting for" not in line)
+    assert not re.findall(r":\d\d WARNING (?!waiting for).*", done.stderr)
     assert (tmp_path / "parties/players/north/out/models.csv").exists()

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mpfl.cli import options
 from mpfl.games.text import printable
 from mpfl.runners.grpc.settings import DEFAULT_ADDRESS, DEFAULT_DAYS, DEFAULT_TIMEOUT
+
+if TYPE_CHECKING:
+    from mpfl.games.source import Source
 
 app = typer.Typer()
 credentials_app = typer.Typer(no_args_is_help=True, help="Make and manage a federation's keys and certificates.")
@@ -40,16 +43,14 @@ def split(
 
 
 @app.command(rich_help_panel="Federation")
+@options.solving
 def serve(
+    run: options.Solving,
     game: options.GameSpec,
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Use 0.0.0.0:7361 to let other machines in.")
     ] = DEFAULT_ADDRESS,
     credentials: Credentials = _FOLDER,
-    out: options.Out = None,
-    as_json: options.AsJson = False,
-    start: Annotated[Path | None, typer.Option(metavar="DIR", help="Start from an earlier run's --out.")] = None,
-    seed: options.Seed = 0,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="Stop if a player is silent for this long.")
     ] = DEFAULT_TIMEOUT,
@@ -64,47 +65,41 @@ def serve(
     checkpoint_seconds: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="The least time between two checkpoints.")
     ] = None,
-    method: options.MethodName = "auto",
-    step_size: options.StepSize = None,
-    local_steps: options.LocalSteps = None,
-    batch_size: options.BatchSize = None,
-    compressor: options.CompressorName = None,
-    proximal: options.Proximal = None,
-    tol: options.Tol = None,
-    max_rounds: options.MaxRounds = None,
-    max_bits: options.MaxBits = None,
 ) -> None:
     """Coordinate a federation, from the game's public description alone. Run it again to resume."""
-    budget = options.chosen_budget(tol, max_rounds, max_bits)
+    budget = run.budget()
 
     from mpfl.analysis.report.wording import succeeded
-    from mpfl.analysis.results import load_result, save_result
+    from mpfl.analysis.results import FILES, load_result, save_result
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
     from mpfl.games.summary import Summary
     from mpfl.rounds.result import Status
-    from mpfl.runners.checkpoints import shelf_in
+    from mpfl.runners.archive import Shelf
     from mpfl.runners.grpc.authority import Authority
     from mpfl.runners.grpc.coordinator import Coordinator
     from mpfl.runners.remote.dispatch import compute_inline
     from mpfl.runners.solve import plan
 
     compute_inline()
-    with output.stdout_kept_clean(as_json), _logging_to_stderr():
-        recipe = options.chosen_method(method, step_size, local_steps, batch_size, compressor, proximal)
-        authority, source = Authority(credentials), open_source(game, {})
-        if out:
-            output.prepare_folder(out)
-        folder, earlier = checkpoint or credentials / "checkpoints", load_result(start) if start else None
-        job = plan(source.build_roster(), recipe, seed=seed, start=earlier, checkpoint=folder, progress=False, **budget)
+    with output.stdout_kept_clean(run.as_json), _logging_to_stderr():
+        recipe, authority, source = run.recipe(), Authority(credentials), open_source(game, {})
+        if run.out:
+            output.prepare_folder(run.out)
+            output.spare_inputs(run.out, FILES, _tables_of(source))
+        folder, start = checkpoint or credentials / "checkpoints", load_result(run.start) if run.start else None
+        job = plan(
+            source.build_roster(), recipe, seed=run.seed, start=start, checkpoint=folder, progress=False, **budget
+        )
         if checkpoint_seconds is not None:
             job = replace(job, checkpoint_seconds=checkpoint_seconds)
         with Coordinator(job, authority, listen, source.terms(), timeout) as coordinator:
             result = coordinator.run()
+            out = run.destination(result, folder)
             if out:  # before the players leave, so that a crash here costs no second meeting
                 save_result(result, out)
 
-    if as_json:
+    if run.as_json:
         output.print_json(result, Summary())
     else:
         output.print_result(result, Summary(), f"A federation of {len(result.names):,} players")
@@ -112,8 +107,10 @@ def serve(
             typer.echo(printable(f"Saved in {out}."))
     if result.status is Status.INTERRUPTED:
         typer.echo("The players are waiting. Run the same command to resume.", err=True)
+    elif not (coordinator.everyone_told or out or run.as_json):  # the checkpoints hold the only copy of its strategy
+        typer.echo("Not every player has its strategy. Serve again with --out, and have them all join.", err=True)
     elif checkpoint is None and result.status is not Status.BUDGET_SPENT:
-        shelf_in(folder).keep_only(set())
+        Shelf(folder).keep_only(set())
     raise typer.Exit(0 if succeeded(result) else 1)
 
 
@@ -164,7 +161,9 @@ def join(
         content = to_json(vars(outcome) | {"status": str(outcome.status), "converged": outcome.converged})
         if out:
             write_json(out / "strategy.json", content)
-            for sheet in source.own_sheets(name, outcome.x):
+            sheets = source.own_sheets(name, outcome.x)
+            output.spare_inputs(out, [sheet.file_name for sheet in sheets], _tables_of(source))
+            for sheet in sheets:
                 sheet.write(out, private=True)
 
     if as_json:
@@ -230,6 +229,12 @@ def list_players(credentials: Credentials = _FOLDER) -> None:
     typer.echo(f"Federation {authority.fingerprint}")
     for name, key, expires in authority.players():
         typer.echo(printable(f"{key}  until {expires:%Y-%m-%d}  {name}"))
+
+
+def _tables_of(source: "Source") -> list[Path]:
+    from mpfl.games.game_file import GameFile
+
+    return source.inputs() if isinstance(source, GameFile) else []
 
 
 class _Printable(logging.Formatter):

@@ -1,7 +1,11 @@
 """Arguments and options that several commands take. One that was not given is `None`, and the library decides."""
 
+import functools
+import inspect
 import math
 import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +15,7 @@ from mpfl.errors import InputError
 
 if TYPE_CHECKING:
     from mpfl.methods.method import Method
+    from mpfl.rounds.result import Result
 
 
 def _method(*names: str, **settings: Any) -> Any:
@@ -32,7 +37,8 @@ Settings = Annotated[
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="The seed of every random choice.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", file_okay=False, help="Save the result, its tables and a report here.")
+    Path | None,
+    typer.Option(metavar="DIR", file_okay=False, help="Save the result here, as tables. `solve` adds a report."),
 ]
 
 MethodName = Annotated[
@@ -52,6 +58,58 @@ MaxRounds = Annotated[int | None, _budget(min=0, metavar="N", help="Stop after t
 MaxBits = Annotated[
     float | None, _budget(min=0, metavar="N", help="Stop after this many bits, both ways, such as 1e8.")
 ]
+
+
+@dataclass(frozen=True)
+class Solving:
+    """The options that `solve` and `serve` have in common."""
+
+    out: Out = None
+    as_json: AsJson = False
+    start: Annotated[Path | None, typer.Option(metavar="DIR", help="Start from a result saved with --out.")] = None
+    seed: Seed = 0
+    method: MethodName = "auto"
+    step_size: StepSize = None
+    local_steps: LocalSteps = None
+    batch_size: BatchSize = None
+    compressor: CompressorName = None
+    proximal: Proximal = None
+    tol: Tol = None
+    max_rounds: MaxRounds = None
+    max_bits: MaxBits = None
+
+    def recipe(self) -> "Method":
+        return chosen_method(
+            self.method, self.step_size, self.local_steps, self.batch_size, self.compressor, self.proximal
+        )
+
+    def budget(self) -> dict[str, Any]:
+        return chosen_budget(self.tol, self.max_rounds, self.max_bits)
+
+    def destination(self, result: "Result", checkpoint: Path | None) -> Path | None:
+        """Where to save. A paused run does not replace its own start, without which it could not be resumed."""
+        from mpfl.rounds.result import Status
+
+        paused = checkpoint is not None and result.status in (Status.INTERRUPTED, Status.BUDGET_SPENT)
+        if paused and self.out and self.start and self.out.resolve() == self.start.resolve():
+            typer.echo("Note: --out is left as it was, since resuming this run needs it as --start.", err=True)
+            return None
+        return self.out
+
+
+def solving(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no groups of options, so show it the fields of `Solving` in place of the command's first parameter."""
+    _, *own = inspect.signature(command).parameters.values()
+    common = inspect.signature(Solving).parameters
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *common.values())]
+
+    @functools.wraps(command)
+    def spread(**given: Any) -> None:
+        command(Solving(**{name: given.pop(name) for name in common}), **given)
+
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {each.name: each.annotation for each in parameters}
+    return spread
 
 
 def chosen_method(
