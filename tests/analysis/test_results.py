@@ -5,6 +5,7 @@ from collections import namedtuple
 import equinox as eqx
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import mpfl
@@ -60,6 +61,16 @@ def test_networks_come_back_as_fields_or_as_themselves(tmp_path):
     swapped = load_result(tmp_path, like=game_of(pair, network, names="ba"))
     assert eqx.tree_equal(swapped.x, x[::-1])
     assert to_json(x[1]) == {"z": [13.0], "a": [14.0, 15.0]}
+
+
+def test_keys_that_sort_differently_as_text_keep_their_values(tmp_path):
+    flows = {(1, 2): np.array([12.0]), (1, 10): np.array([110.0])}
+    save_result(result_at([flows], "a"), tmp_path)
+    assert load_result(tmp_path / "result.npz", like=game_of(flows, names="a")).x == [flows]
+
+
+def test_a_summarys_labelled_numbers_keep_their_labels():
+    assert to_json(pd.DataFrame({"profit": [1.5, np.nan]}, index=["a", "b"])) == {"profit": {"a": 1.5, "b": None}}
 
 
 def test_a_result_of_another_game_is_refused(tmp_path):

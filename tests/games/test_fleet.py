@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import mpfl
 from mpfl.games import charging, load
 from tests.games import central
-from tests.games.samples import load_table, result_at
+from tests.games.samples import load_table, result_at, template
 
 BASE = 100 + 40 * np.cos((np.arange(24) - 17) * np.pi / 12)
 PRICES = {"base_price": 0.1, "price_slope": 0.002, "wear": 0.05}
@@ -103,3 +103,8 @@ def test_times_that_are_said_to_be_decimal_hours_are_read_so_also_after_a_split(
     parts = mpfl.games.split(tmp_path / "game.toml", tmp_path / "parties")
     van = mpfl.games.load_player(parts.players["van"], "van")
     np.testing.assert_allclose(van.constraint.upper[[18, 6]], [4 * 0.85, 4 * 0.45])
+
+
+def test_a_setting_of_none_lifts_the_files_limit():
+    assert load(template("charging")).game.shared is not None
+    assert load(template("charging"), feeder_limit="none").game.shared is None

@@ -137,6 +137,7 @@ def test_a_site_with_one_outcome_is_told_to_use_a_ridge():
         ({"extra": np.ones(40)}, {}, "<a> has no column 'extra', which <c> has"),
         ({}, {"task": "logistic"}, "must be 0 or 1 in a logistic task"),
         ({"age": ["old"] * 40}, {}, "row 1, column 'age': 'old' is not a number"),
+        ({"age": ["old"] * 40}, {}, "a category as columns of 0 and 1, or list it under 'ignore'"),
         ({}, {"ignore": ["dos"]}, "No site has the column 'dos' that 'ignore' lists. Did you mean 'dose'?"),
         ({}, {"features": ["age", "Y"]}, "the target 'y' is also listed under 'features'"),
         ({}, {"ignore": ["age", "dose"]}, "has no feature beside the target"),

@@ -71,12 +71,12 @@ def write_result(result: Result, folder: Path) -> None:
 
 
 def load_result(folder: str | os.PathLike[str], like: Game | None = None) -> Result:
-    """Read what `save_result` wrote.
+    """Read what `save_result` wrote, from its folder or its `result.npz`.
 
     Arrays, dicts, lists and tuples come back as they were. Other pytrees, such as networks, come back as ordered
     dicts of their fields. With `like`, strategies take the order and the types of that game's players.
     """
-    path = Path(folder, "result.npz")
+    path = Path(folder) if Path(folder).is_file() else Path(folder, "result.npz")
     with damage_refused(path, "a saved result"):
         require_archive(path, max_bytes=MAX_BYTES)
         with np.load(path, allow_pickle=False) as arrays:
@@ -113,6 +113,8 @@ def to_json(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
+    if hasattr(value, "iloc"):  # as an array, a table of pandas would lose its labels
+        return to_json(value.to_dict())
     if is_numeric(value):
         array = np.asarray(value)
         return array.tolist() if array.dtype.kind == "f" and np.isfinite(array).all() else to_json(array.tolist())
@@ -147,7 +149,9 @@ def _layout(node: Any, leaves: list[np.ndarray]) -> Any:
     children = None if node is None else _children(node)
     if children is None:
         return None
-    kind = type(node).__name__ if type(node) in (dict, list, tuple) else "fields"
+    # Any other key is saved as text, which may sort differently.
+    plain = type(node) in (list, tuple) or (type(node) is dict and all(isinstance(key, str | int) for key in node))
+    kind = type(node).__name__ if plain else "fields"
     return {kind: [[key, _layout(child, leaves)] for key, child in children]}
 
 

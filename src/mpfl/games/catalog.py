@@ -96,7 +96,8 @@ def open_source(spec: Spec, settings: dict[str, Any]) -> Source:
 
 
 def _open_game_file(path: Path, settings: dict[str, Any]) -> Source:
-    keys = read_keys(path) | settings
+    # TOML has no null, so on the command line "none" stands for it.
+    keys = read_keys(path) | {key: None if _is_none(value) else value for key, value in settings.items()}
     families = f"one of {some(list(_FAMILIES))}"
     if "game" not in keys:
         typo = next((f" Is {key!r} meant to be it?" for key in keys if suggest(key, ["game"])), "")
@@ -105,3 +106,7 @@ def _open_game_file(path: Path, settings: dict[str, Any]) -> Source:
     if family not in _FAMILIES:
         raise InputError(f"{path}: game = {family!r} is not {families}.{suggest(family, _FAMILIES)}")
     return resolve_name(_FAMILIES[family]).from_keys(keys, path)
+
+
+def _is_none(value: Any) -> bool:
+    return isinstance(value, str) and value == "none"

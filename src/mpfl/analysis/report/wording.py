@@ -52,6 +52,8 @@ def _column(values: tuple[Any, ...]) -> list[str]:
 
 def shown(value: Any) -> str:
     """A number to five figures, a few entries of a collection, or text without control characters."""
+    if hasattr(value, "iloc"):
+        value = value.to_dict()
     if hasattr(value, "__array__"):
         value = np.asarray(value).item() if np.size(value) == 1 else np.ravel(value).tolist()
     if isinstance(value, bool):

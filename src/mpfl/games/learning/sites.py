@@ -11,7 +11,9 @@ import numpy as np
 
 from mpfl.errors import InputError
 from mpfl.games.summary import Sheet
-from mpfl.games.tables.table import Table
+from mpfl.games.tables.grids import Cell
+from mpfl.games.tables.spelling import decimal_marks
+from mpfl.games.tables.table import YES_NO, Table
 from mpfl.games.text import fold, suggest
 
 Task = Literal["linear", "logistic"]
@@ -98,7 +100,15 @@ def read_samples(table: Table, features: Sequence[str], target: str, task: Task)
     first = next(filterfalse(_NO_HEADING.fullmatch, table.headings), target)
     if len(table.headings.find(first)) == 1:
         table.refuse_totals(first)
+    for feature in features:
+        if all(map(_is_word, table.cells(feature))):
+            fix = "Write it as plain numbers, a category as columns of 0 and 1, or list it under 'ignore'."
+            table.refuse(0, feature, f"{table.cells(feature)[0]!r:.60} is not a number, nor is any cell below. {fix}")
     *columns, outcome = table.numbers(*features, target, yes_no=True)
     if task == "logistic":
         table.require(target, (outcome == 0) | (outcome == 1), "must be 0 or 1 in a logistic task.")
     return Samples(np.column_stack(columns), outcome)
+
+
+def _is_word(cell: Cell) -> bool:
+    return isinstance(cell, str) and cell.lower() not in ("", *YES_NO) and not decimal_marks(cell)
