@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array, PyTree, to_numpy
+from mpfl.errors import InputError
 from mpfl.methods.responder import on_a_table
 from mpfl.model.derivatives import OTHERS, OWN, gradient_of
 from mpfl.model.game import Game
@@ -37,6 +38,8 @@ class Operator(eqx.Module):
     sampled: bool = eqx.field(static=True)
 
     def __init__(self, game: Game) -> None:
+        if not isinstance(game, Game):
+            raise InputError(f"the theory needs a Game, not a {type(game).__name__}")
         roster = game.roster
         groups, self.grouping = build_groups(roster, range(len(roster)), game.players)
         self.sampled = any(group.sampler is not None for group in groups)

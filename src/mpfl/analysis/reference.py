@@ -1,5 +1,7 @@
 """The equilibrium that errors are measured from."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
@@ -16,6 +18,10 @@ NEGLIGIBLE_MONOTONICITY = 1e-10
 """A μ below this, relative to the size of the Jacobian, cannot be told from rounding."""
 
 
+class NoEquilibrium(InputError):
+    """The default solver found none."""
+
+
 def equilibrium(game: Game) -> list[PyTree]:
     """The game's equilibrium to high accuracy, as a list like `result.x`.
 
@@ -26,7 +32,8 @@ def equilibrium(game: Game) -> list[PyTree]:
         InputError: If none is found.
     """
     with jax.enable_x64(True):
-        return game.roster.unravel(locate(game, Operator(game)))
+        x = locate(game, Operator(game))
+        return game.roster.unravel(x)
 
 
 def locate(game: Game, operator: Operator) -> np.ndarray:
@@ -39,7 +46,12 @@ def locate(game: Game, operator: Operator) -> np.ndarray:
     result = unless_interrupted(solve(game, tol=_TOL, seed=_SEED, throw=False, progress=False))
     if result.status is Status.SAMPLING_NOISE or (result.check is not None and result.check.passed):
         return game.roster.ravel(result.x)
-    raise InputError(f"found no equilibrium to measure errors from, so give one as the reference: {result.message}")
+    raise NoEquilibrium(f"found no equilibrium to measure from: {result.message.rstrip('.')}")
+
+
+def strategies_of(reference: Result | Sequence[PyTree]) -> Sequence[PyTree]:
+    """A reference as a list like `result.x`."""
+    return reference.x if isinstance(reference, Result) else reference
 
 
 def unless_interrupted(result: Result) -> Result:

@@ -1,6 +1,7 @@
 import math
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
@@ -115,3 +116,19 @@ def test_only_a_theory_step_is_replaced_and_it_needs_strong_monotonicity():
         assert with_theory_step(bilinear, method) is method
     with pytest.raises(mpfl.InputError, match="not strongly monotone"):
         with_theory_step(bilinear, mpfl.pearl_sgd("theory", 2))
+
+
+@pytest.mark.parametrize("method", [mpfl.pearl_svrg("theory", 2, 2), mpfl.pearl_sgd("theory", 2)])
+def test_a_method_that_cannot_run_on_a_sampler_gets_no_guarantee(method):
+    game = scalar_game(lambda x, _: x * x, data=jax.random.normal)
+    assert guarantee(game, mpfl.pearl_sgd("theory", 2, 2), KNOWN).B > 0
+    with pytest.raises(mpfl.InputError, match="sampler"):
+        guarantee(game, method, KNOWN)
+
+
+def test_arguments_of_another_kind_are_refused(measured):
+    made, _ = measured
+    with pytest.raises(mpfl.InputError, match="a method such as"):
+        with_theory_step(made.game, mpfl.pearl_sgd)
+    with pytest.raises(mpfl.InputError, match="not a list"):
+        guarantee(made.game, mpfl.pearl_sgd(0.1, 2), made.reference)

@@ -103,3 +103,27 @@ def test_a_constrained_equilibrium_comes_from_the_default_solver():
     game = scalar_game(lambda x, _: (x - 5) ** 2, constraint=mpfl.Box(0.0, 2.0))
     found = constants(game)
     assert (found.distance, found.mu, found.constrained) == (pytest.approx(1), pytest.approx(2), True)
+
+
+@pytest.mark.parametrize("centre", [0.0, 3.0])
+def test_a_loss_that_is_flat_at_its_equilibrium_is_not_strongly_monotone(centre):
+    found = constants(scalar_game(lambda x, _: (x - centre) ** 4))
+    assert (found.mu, found.strongly_monotone) == (0, False)
+
+
+def test_a_pole_on_a_bound_is_left_out_of_the_estimates():
+    # The curvature is 2/x²: 0.08 at the start, 5, and 0.5 at the equilibrium, 2.
+    game = scalar_game(lambda x, _: x - 2 * jnp.log(x), x0=5.0, constraint=mpfl.Box(0.0, 9.0))
+    assert four(constants(game)) == pytest.approx((0.08, 0.5, 0.5, 0.5))
+    assert mpfl.solve(game, mpfl.pearl_sgd("theory", 2)).x[0] == pytest.approx(2, rel=1e-4)
+
+
+def test_a_result_serves_as_the_reference():
+    game = scalar_game(lambda x, _: (x - 5) ** 2)
+    assert constants(game, mpfl.solve(game)).distance == pytest.approx(4, rel=1e-5)
+
+
+@pytest.mark.parametrize("measure", [constants, equilibrium])
+def test_what_is_not_a_game_is_refused(measure):
+    with pytest.raises(mpfl.InputError, match="needs a Game, not a function"):
+        measure(mpfl.games.quadratic)

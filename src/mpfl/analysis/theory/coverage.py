@@ -31,6 +31,8 @@ def guarantee(game: Game, method: Method, constants: Constants | None = None) ->
         InputError: If the game is not strongly monotone, or the theorem is not about this method.
     """
     local, omega = _covered(game, method)
+    if not isinstance(constants, Constants | None):
+        raise InputError(f"constants must be what theory.constants(game) returns, not a {type(constants).__name__}")
     with jax.enable_x64(True):
         links = Links(game.roster, method, np.arange(len(game.roster)))
         bits = links.bits_up(None) + links.bits_down(None)
@@ -51,7 +53,7 @@ def with_theory_step(game: Game, method: Method, constants: Constants | None = N
 
     Any other method is returned as it is. Raises what `guarantee` does.
     """
-    if not method.wants_theory_step:
+    if isinstance(method, Method) and not method.wants_theory_step:
         return method
     return with_steps(method, guarantee(game, method, constants).step_size)
 
@@ -82,6 +84,8 @@ def _covered(game: Game, method: Method) -> tuple[GradientSteps, float]:
         raise refuse("it does not cover a proximal term")
     if callable(local.step_size):
         raise refuse("it covers a constant step size only")
+    if any(callable(player.data) for player in game.players) and (local.estimator.needs_table or not local.batch_size):
+        raise refuse("a player's data is a sampler, which has no full gradient: use an SGD method with a batch size")
     compressors = zip(method.compressors_for(game.roster), game.roster.sizes.tolist(), strict=True)
     omega = float(np.array([compressor.omega(size) for compressor, size in compressors], dtype=float).max())
     if np.isnan(omega):

@@ -8,19 +8,20 @@ import jax
 import numpy as np
 
 from mpfl.analysis.operator import Operator
-from mpfl.analysis.reference import locate
+from mpfl.analysis.reference import NEGLIGIBLE_MONOTONICITY, locate, strategies_of
 from mpfl.analysis.theory import monotonicity
 from mpfl.analysis.theory.bounds import Constants
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.model.game import Game
+from mpfl.rounds.result import Result
 
 _RANDOM_POINTS = 5
 _ASCENT_STEPS = 30
 _MAX_DENSE_AT_MANY_POINTS = 256
 
 
-def constants(game: Game, reference: Sequence[PyTree] | None = None) -> Constants:
+def constants(game: Game, reference: Result | Sequence[PyTree] | None = None) -> Constants:
     """Measure μ, ℓ, L and σ², which takes every player's data.
 
     They are exact if the joint gradient is affine and its matrix affordable. Otherwise they are estimated: from
@@ -29,10 +30,8 @@ def constants(game: Game, reference: Sequence[PyTree] | None = None) -> Constant
 
     Args:
         game: The game.
-        reference: Its equilibrium, as a list like `result.x`. By default it is found.
+        reference: Its equilibrium, as a result or a list like `result.x`. By default it is found.
     """
-    if not isinstance(game, Game):
-        raise InputError(f"the theory needs a Game, not a {type(game).__name__}")
     with jax.enable_x64(True), np.errstate(all="ignore"):
         operator = Operator(game)
         points = [operator.project(operator.x0)]
@@ -42,12 +41,13 @@ def constants(game: Game, reference: Sequence[PyTree] | None = None) -> Constant
 
         variance = distance = math.nan
         if mu > 0:
-            centre = locate(game, operator) if reference is None else game.roster.ravel(reference, "the reference")
+            if reference is None:
+                centre = locate(game, operator)
+            else:
+                centre = game.roster.ravel(strategies_of(reference), "the reference")
             distance = float(np.linalg.norm(points[0] - centre))
             if not operator.affine:
-                points += _around(operator, centre, points[0])
-                mus, ells = zip((mu, ell), *(_monotonicity(operator, point) for point in points[1:]), strict=True)
-                mu, ell = float(np.nanmin(mus)), float(np.nanmax(ells))
+                points, mu, ell = _worst_monotonicity(operator, points + _around(operator, centre, points[0]))
             variance = _largest_variance(operator, centre, distance, points)
 
         tabled = operator.affine and not operator.sampled
@@ -73,6 +73,16 @@ def _monotonicity(operator: Operator, x: np.ndarray) -> tuple[float, float]:
     if operator.fits_dense and (operator.affine or len(x) <= _MAX_DENSE_AT_MANY_POINTS):
         return monotonicity.of_matrix(operator.linearise(x)[1])
     return monotonicity.of_products(partial(operator.products, x), len(x))
+
+
+def _worst_monotonicity(operator: Operator, points: list[np.ndarray]) -> tuple[list[np.ndarray], float, float]:
+    """The points with finite derivatives, which leaves out a pole on a bound, and the worst μ and ℓ among them."""
+    mus, ells = np.array([_monotonicity(operator, point) for point in points]).T
+    finite = [point for point, mu in zip(points, mus, strict=True) if not math.isnan(mu)]
+    mu = float(np.nanmin(mus))
+    if abs(mu) <= NEGLIGIBLE_MONOTONICITY * np.nanmax(mus):  # as for x⁴, whose equilibrium is found only nearly
+        return finite, 0.0, math.inf
+    return finite, mu, float(np.nanmax(ells))
 
 
 def _around(operator: Operator, centre: np.ndarray, start: np.ndarray) -> list[np.ndarray]:

@@ -72,12 +72,13 @@ def analyze(
         ]
         constants = theory.constants(loaded.game)
         covered = constants.strongly_monotone and loaded.game.shared is None
+        sampled = any(callable(player.data) for player in loaded.game.players)
         promises = {
             method.name: _promise(theory.guarantee(loaded.game, method, constants), target, step_size == "theory")
             for method in methods
-            if covered
+            if covered and not (sampled and (batch_size is None or method.name.endswith("svrg")))
         }
-    notes = _notes(constants, promises, shared=loaded.game.shared is not None)
+    notes = _notes(constants, promises, shared=loaded.game.shared is not None, sampled=sampled)
 
     if as_json:
         chosen = {"local_steps": local_steps, "batch_size": batch_size, "compressor": compressor, "target": target}
@@ -107,11 +108,14 @@ def _promise(guarantee: "Guarantee", target: float, tune: bool) -> dict[str, Any
     return stated | predicted
 
 
-def _notes(constants: "Constants", promises: dict[str, dict[str, Any]], shared: bool) -> list[str]:
+def _notes(constants: "Constants", promises: dict[str, dict[str, Any]], shared: bool, sampled: bool) -> list[str]:
     notes = {
-        f"This game is not strongly monotone (μ = {constants.mu:.3g}), so the paper guarantees nothing for it. "
+        f"This game is not strongly monotone (μ = {constants.mu:.3g}), so there are no guarantees to show. "
         "`mpfl solve` may still find an equilibrium.": not constants.strongly_monotone,
         "The paper's methods cannot honour this game's shared constraints.": shared,
+        "A player's data is a sampler, which has no full gradient. Only the SGD methods apply, with --batch-size.": (
+            sampled
+        ),
         "The theorem is for games without constraints. This one has some, so these figures are a guide, not a proof.": (
             constants.constrained and bool(promises)
         ),
