@@ -1,11 +1,10 @@
 """What a sweep costs beyond its runs. Run as `python -m benchmarks.sweeps`.
 
-With `--reproduction` it also runs `mpfl reproduce` in full and with `--quick`, which takes about ten minutes.
+With `--reproduction` it also runs `mpfl reproduce` in full and with `--quick`, which takes a few minutes.
 """
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,8 +22,6 @@ from benchmarks.harness import Target, best_seconds, report
 STEP_SIZES, SEEDS, ROUNDS = (1e-3, 3e-4, 1e-4, 1e-5), 5, 2000
 RUNS = len(STEP_SIZES) * SEEDS
 ROW_BYTES = 5 * 8
-NOISE = 1.05
-"""A serial sweep does the very work of its runs, so only this allowance for the clock separates the two."""
 
 
 def method(step_size=STEP_SIZES[0], local_steps=20):
@@ -55,18 +52,18 @@ def time_targets():
         singles = best_seconds(
             lambda: [single(*run) for run in product(STEP_SIZES, range(SEEDS))], 1, time.process_time
         )
-        return swept / (singles + first - singles / RUNS), many / one, swept
+        return first, swept, singles, many / one
 
     single()
-    ratio, compiled, seconds = map(statistics.median, zip(*(trial() for _ in range(3)), strict=True))
+    *timings, compiled = zip(*(trial() for _ in range(5)), strict=True)
+    first, seconds, singles = map(min, timings)
+    ratio = seconds / (singles + first - singles / RUNS)
     serial, threaded = best_seconds(grid, 2), best_seconds(lambda: grid(workers=2), 2)
     with tempfile.TemporaryDirectory() as folder:
         stored, resumed = (best_seconds(lambda: grid(checkpoint=folder), 1, time.process_time) for _ in range(2))
     return [
-        Target(
-            f"Cold sweep / ({RUNS} warm runs + one compilation)", ratio, at_most=NOISE, detail=f"{seconds:.1f} s CPU"
-        ),
-        Target("Compilations of the sweep / of one run", compiled, at_most=1),
+        Target(f"Cold sweep / ({RUNS} warm runs + one compilation)", ratio, at_most=1, detail=f"{seconds:.1f} s CPU"),
+        Target("Compilations of the sweep / of one run", max(compiled), at_most=1),
         Target("Two workers / one", threaded / serial, at_most=0.75, detail=f"{serial:.1f} s with one"),
         Target("Resuming a finished sweep / running it", resumed / stored, at_most=0.1, detail=f"{resumed:.2f} s CPU"),
     ]
@@ -108,7 +105,7 @@ def reproduction_targets():
 
     quick, full = seconds("--quick"), seconds()
     return [
-        Target("Quick reproduction / full", quick / full, at_most=0.05, detail=f"{quick:.0f} s and {full:.0f} s CPU")
+        Target("Quick reproduction / full", quick / full, at_most=0.05, detail=f"{quick:.1f} s and {full:.0f} s CPU")
     ]
 
 

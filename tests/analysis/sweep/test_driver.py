@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 
 import mpfl
+from mpfl.analysis.sweep import rerun
 from mpfl.analysis.sweep.trial import thinned
+from mpfl.rounds.site import Site
 from tests.analysis.affine import affine, scalar_game
 
 MADE = affine()
@@ -66,6 +68,25 @@ def test_step_sizes_and_seeds_share_one_compilation(runs, caplog):
         assert "Compiling" not in caplog.text
         sweep(step_sizes=[1e-3, 2e-3, 3e-3], local_steps=7)
     assert sum("Compiling" in record.message and "_run_chunk" in record.message for record in caplog.records) == 1
+
+
+def test_runs_that_share_their_preparation_are_exactly_their_solves(monkeypatch):
+    built = []
+    monkeypatch.setattr(rerun, "Site", lambda *given, **seeds: built.append(given) or Site(*given, **seeds))
+    methods = {"one": C_SVRG, "two": mpfl.c_pearl_svrg(1.0, 3, 2, mpfl.RandK(2))}
+    history = sweep(methods, step_sizes=[1e-2, 1e-3], seeds=[5, 2**40]).history
+    assert len(built) == 3  # for each method, and for the check of the second before any run
+    for (name, step_size, seed), rows in history.groupby(["method", "step_size", "seed"]):
+        method = mpfl.c_pearl_svrg(step_size, 3, 2, methods[name].compressor)
+        alone = mpfl.solve(MADE.game, method, tol=None, max_rounds=50, seed=seed, reference=MADE.reference).history
+        np.testing.assert_array_equal(rows[list(alone)].T, list(alone.values()))
+
+
+def test_a_methods_own_step_size_and_a_result_are_taken_as_settings():
+    runs = sweep(step_sizes=mpfl.pearl_sgd(0.01, 1).local.step_size, reference=mpfl.solve(MADE.game))
+    assert runs.best["error"][0] == pytest.approx(sweep(step_sizes=0.01).best["error"][0], rel=1e-3)
+    with pytest.raises(mpfl.InputError, match="no 'rounds'"):
+        runs.curves[0].cost_to(1e-30, "rounds")
 
 
 def test_threads_give_the_same_history():

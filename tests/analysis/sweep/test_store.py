@@ -10,7 +10,7 @@ from mpfl.analysis.sweep.fingerprint import fingerprints
 from mpfl.analysis.sweep.grid import Setting
 from mpfl.analysis.sweep.trial import Terms
 from mpfl.runners.local import CompiledEngine
-from tests.analysis.affine import affine
+from tests.analysis.affine import affine, scalar_game
 
 
 def sweep(folder, **settings):
@@ -59,6 +59,15 @@ def test_a_checkpoint_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "taken").touch()
     with pytest.raises(mpfl.InputError, match="cannot keep finished runs"):
         sweep(tmp_path / "taken")
+
+
+def test_a_loss_whose_value_alone_was_edited_runs_again(tmp_path):
+    def error(pole):
+        game = scalar_game(lambda x, _: (x - 5) ** 2 + jax.numpy.where(x > pole, np.inf, 0.0))
+        runs = mpfl.sweep(game, mpfl.auto(), seeds=1, max_rounds=20, reference=[np.full(1, 5.0)], checkpoint=tmp_path)
+        return runs.resumed, runs.best["error"][0] < 1e-6
+
+    assert [error(4.0), error(8.0), error(8.0)] == [(0, False), (0, True), (1, True)]
 
 
 def name(

@@ -60,8 +60,7 @@ class Curve:
 
     def cost_to(self, error: float, cost: str = "round") -> float:
         """The `round`, `bits` or `oracle_calls` at which the mean error is first at most `error`, or infinity."""
-        reached = np.flatnonzero(self.mean() <= error)
-        return float(self.mean(cost)[reached[0]]) if len(reached) else math.inf
+        return float(self.mean(cost)[self.mean() <= error].min(initial=math.inf))
 
     def __repr__(self) -> str:
         return f"<Curve {self.name}: τ = {self.local_steps}, γ = {self.step_size}, {len(self.columns['round'])} seeds>"

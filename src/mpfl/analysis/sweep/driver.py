@@ -12,10 +12,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from mpfl.analysis.reference import equilibrium
+from mpfl.analysis.reference import NoEquilibrium, equilibrium, strategies_of
 from mpfl.analysis.sweep.fingerprint import fingerprints
 from mpfl.analysis.sweep.grid import Methods, list_seeds, list_settings, resolve
 from mpfl.analysis.sweep.outcome import Series, Sweep
+from mpfl.analysis.sweep.rerun import Rerunner
 from mpfl.analysis.sweep.store import Store
 from mpfl.analysis.sweep.trial import Outcome, Terms, run_trial
 from mpfl.arrays import PyTree
@@ -81,10 +82,13 @@ def sweep(
     settings = list_settings(methods, step_sizes, local_steps, len(seeds))
     store = None if checkpoint is None else Store(Path(checkpoint))
 
-    reference = equilibrium(game) if reference is None else reference.x if isinstance(reference, Result) else reference
+    try:
+        reference = equilibrium(game) if reference is None else strategies_of(reference)
+    except NoEquilibrium as error:
+        raise InputError(f"{error}. To measure errors from a point that you know, give one as the reference") from None
     settings = resolve(settings, game, reference)
     budget = None if max_rounds is None else int(max_rounds), None if max_bits is None else int(max_bits)
-    terms = Terms(game, reference, *budget, thin)
+    terms = Terms(game, reference, *budget, thin, Rerunner() if runner == "local" else "local")
     for setting in list({each.name: each for each in settings}.values())[1:]:
         run_trial(terms._replace(max_rounds=0), (setting.method, 0))  # so that a later method's fault shows now
 

@@ -1,7 +1,7 @@
 """Names for runs that change whenever their result could.
 
 Functions cannot be compared by name: a researcher edits a loss or a compressor and runs the script again. So a run is
-named after the program that one of its rounds is lowered to, and after every array that goes into that program.
+named after the program that one of its rounds is lowered to, every array that goes into that program, and our source.
 """
 
 import hashlib
@@ -16,6 +16,7 @@ import numpy as np
 
 from mpfl.analysis.sweep.grid import Setting
 from mpfl.analysis.sweep.trial import Terms
+from mpfl.analysis.theory.coverage import with_steps
 from mpfl.arrays import Array, PyTree
 from mpfl.methods.method import Method
 from mpfl.methods.recipes import pearl_sgd
@@ -29,7 +30,7 @@ def fingerprints(terms: Terms, settings: list[Setting]) -> list[str | None]:
     """One for each setting, or `None` where it runs Python code that cannot be seen into."""
     game = terms.game
     common = _digest(
-        [version("mpfl"), jax.__version__, repr((terms.max_rounds, terms.max_bits, terms.thin))],
+        [version("mpfl"), jax.__version__, repr((terms.max_rounds, terms.max_bits, terms.thin)), *_solver_source()],
         [game.roster.ravel(terms.reference, "the reference"), _shared_constraints(game)],
     )
     programs: dict[tuple[str, int | None, bool], str | None] = {}
@@ -47,10 +48,9 @@ def fingerprints(terms: Terms, settings: list[Setting]) -> list[str | None]:
 def _program(game: Game, method: Method) -> str | None:
     if not method.traceable:
         # Our source stands for such a method's code, and any traceable method shows all of the game.
-        shown = _program(Game(game.players, game.observe), pearl_sgd(1.0, 1, 1)) if _built_in(method) else None
-        return shown and _digest([shown, *_solver_source()], [])
+        return _program(Game(game.players, game.observe), pearl_sgd(1.0, 1, 1)) if _built_in(method) else None
     if isinstance(getattr(method.local, "step_size", None), np.ndarray):
-        method = eqx.tree_at(lambda each: each.local.step_size, method, np.array(1.0))
+        method = with_steps(method, step_size=1.0)
     with jax.enable_x64(True):
         roster, server = game.roster, plan(game.roster, method).server()
         site = Site(roster, method, range(len(roster)), game.players, public_seed=0, private_seed=0)
@@ -58,7 +58,10 @@ def _program(game: Game, method: Method) -> str | None:
         site.begin(x, server.begin(x))
         inputs = site.setup, site.state, server.setup, server.state, np.int64(0)
         text = _one_round.lower(*inputs).as_text()  # type: ignore[attr-defined]
-        return None if "python_cpu_callback" in text or "python_gpu_callback" in text else _digest([text], inputs)
+        if "python_cpu_callback" in text or "python_gpu_callback" in text:
+            return None
+        # The round shows only a loss's gradient, and the default solver also reads its value.
+        return _digest([text], (inputs, site.fingerprints()))
 
 
 @eqx.filter_jit

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ def _compressor_name(method: Method) -> str:
 
 
 def _listed(what: str, values: Any) -> list[Any]:
-    single = isinstance(values, str | Real) or not isinstance(values, Iterable)
+    single = isinstance(values, str) or not np.iterable(values)
     listed = [values] if single else list(islice(values, MAX_RUNS + 1))
     if not listed:
         raise InputError(f"a sweep needs at least one of {what}")

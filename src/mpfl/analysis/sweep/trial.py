@@ -9,6 +9,7 @@ from mpfl.analysis.reference import unless_interrupted
 from mpfl.arrays import PyTree
 from mpfl.methods.method import Method
 from mpfl.model.game import Game
+from mpfl.runners.job import Runner
 from mpfl.runners.solve import solve
 
 COSTS = ("round", "bits", "oracle_calls")
@@ -29,6 +30,7 @@ class Terms(NamedTuple):
     max_rounds: int | None
     max_bits: float | None
     thin: bool
+    runner: Runner | str = "local"
 
 
 class Outcome(NamedTuple):
@@ -48,6 +50,7 @@ def run_trial(terms: Terms, trial: tuple[Method, int]) -> Outcome:
         seed=seed,
         reference=terms.reference,
         throw=False,
+        runner=terms.runner,
         progress=False,
     )
     history = unless_interrupted(result).history

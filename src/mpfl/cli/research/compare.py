@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _METHODS = ",".join(("auto", *common.PAPER_METHODS))
 _STEP_SIZES = "1,1e-1,1e-2,1e-3,1e-4,1e-5"
 _ROUNDS = 1000
+_COMPRESSED = "c-", "naive-"
 _FILES = ("runs.csv", "best.csv", "curves.csv", "comparison.png", "comparison.pdf", "step-sizes.png", "step-sizes.pdf")
 
 
@@ -64,6 +65,9 @@ def compare(
     }
     if bound and not out:
         raise InputError("--bound needs --out, where the plots go.")
+    names = list(dict.fromkeys(name.lower().replace("_", "-") for name in _split(methods or [_METHODS])))
+    given = {"step_size": step_sizes, "local_steps": local_steps, "batch_size": batch_size, "proximal": proximal}
+    _refuse_idle_options(names, [option for option, value in given.items() if value is not None], bool(compressors))
 
     from mpfl.analysis.results import load_result, to_json
     from mpfl.analysis.sweep import sweep
@@ -74,7 +78,7 @@ def compare(
     with output.stdout_kept_clean(as_json), common.resumable(kept):
         loaded = load(game, **replaced)
         output.print_notes(loaded.notes)
-        chosen = _methods(loaded.game, _split(methods or [_METHODS]), _split(compressors or []), batch_size, proximal)
+        chosen = _methods(loaded.game, names, _split(compressors or []), batch_size, proximal)
         if out:
             output.prepare_folder(out)
             output.spare_inputs(out, _FILES, loaded.inputs)
@@ -110,27 +114,35 @@ def _number(option: str, text: str, kind: type) -> Any:
         raise InputError(f"{option} takes {wanted}, not {text!r}.") from None
 
 
+def _refuse_idle_options(names: list[str], given: list[str], compressors: bool) -> None:
+    from mpfl.methods.names import METHODS
+
+    if set(names) - set(METHODS):  # which is refused with the choices, when the method is made
+        return
+    if idle := [option for option in given if not any(option in _takes(name) for name in names)]:
+        raise InputError(f"None of the methods takes --{idle[0].replace('_', '-')}.")
+    if compressors and not any(name.startswith(_COMPRESSED) for name in names):
+        raise InputError("None of the methods takes --compressor here, which is for those named c-… or naive-….")
+
+
+def _takes(name: str) -> list[str]:
+    from mpfl.methods.names import METHODS
+
+    return list(inspect.signature(METHODS[name]).parameters) if name in METHODS else []
+
+
 def _methods(
     game: "Game", names: list[str], compressors: list[str], batch_size: int | None, proximal: float | None
 ) -> list["Method"]:
     """Each method with those of the settings that it takes, and each compressed one with every compressor."""
-    from mpfl.methods.names import METHODS, parse_method
+    from mpfl.methods.names import parse_method
 
     given = {"step_size": 1.0, "local_steps": 1, "batch_size": batch_size, "proximal": proximal}
-    unused = {"--compressor": compressors, "--proximal": proximal}
-    methods = []
-    for name in dict.fromkeys(name.lower().replace("_", "-") for name in names):
-        takes = inspect.signature(METHODS[name]).parameters if name in METHODS else ()
-        compressed = name.startswith(("c-", "naive-"))
-        for compressor in (compressors or [common.half_rand_k(game)]) if compressed else [None]:
-            methods.append(
-                parse_method(name, compressor=compressor, **{key: given[key] for key in given if key in takes})
-            )
-        unused["--compressor"] = None if compressed else unused["--compressor"]
-        unused["--proximal"] = None if "proximal" in takes else unused["--proximal"]
-    if idle := [option for option, value in unused.items() if value]:
-        raise InputError(f"None of the methods takes {idle[0]}.")
-    return methods
+    return [
+        parse_method(name, compressor=compressor, **{key: given[key] for key in _takes(name) if key in given})
+        for name in names
+        for compressor in ((compressors or [common.half_rand_k(game)]) if name.startswith(_COMPRESSED) else [None])
+    ]
 
 
 def _notes(runs: "Sweep") -> list[str]:
@@ -175,7 +187,8 @@ def _print_best(runs: "Sweep") -> None:
         "bits": ("Bits", ".2e"),
         "oracle_calls": ("Gradients", ".2e"),
     }
-    best = runs.best[list(formats)]
+    best = runs.best
+    best = best.assign(error_std=best["error_std"].where(best["seeds"] > 1))[list(formats)]
     headings, specs = zip(*formats.values(), strict=True)
     rows = [
         [format(value, spec) if known else "" for value, known, spec in zip(*row, specs, strict=True)]
