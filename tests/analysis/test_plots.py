@@ -8,7 +8,7 @@ from matplotlib import pyplot
 
 import mpfl
 from mpfl.analysis import plots
-from tests.analysis.affine import affine
+from tests.analysis.affine import affine, scalar_game
 
 MADE = affine()
 EXAMPLE = Path(__file__).parents[2] / "examples/new_compressor.py"
@@ -69,6 +69,28 @@ def test_divergence_long_runs_and_odd_names_still_draw(tmp_path):
     assert (axes[0].lines[1].get_xdata()[-1], len(axes[-1].get_legend().texts)) == (20_000, 3)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_axes_show_all_that_was_drawn_on_them(order):
+    _, (ax,) = plots.canvas()
+    for result in [solve(step_size=1e-4, rounds=5), solve(rounds=300)][::order]:
+        plots.convergence(result, ax=ax)
+    assert ax.get_xlim() == (0, pytest.approx(315))
+    assert ax.get_ylim()[0] < min(line.get_ydata().min() for line in ax.lines) < 0.01
+
+
+def test_curves_are_renamed_and_panels_saved_into_a_new_folder(runs, tmp_path):
+    axes = plots.panels({"mine": runs.curves[0]})
+    assert [line.get_label() for line in axes[0].lines] == ["mine"]
+    plots.save(axes, tmp_path / "new/panels.svg")
+    assert (tmp_path / "new/panels.svg").read_text().count('id="axes_') == 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_from_the_equilibrium_draws_without_a_warning():
+    runs = mpfl.sweep(scalar_game(lambda x, _: x * x, x0=0.0), mpfl.pearl_sgd(0.1, 1), max_rounds=3)
+    assert set(plots.convergence(runs).lines[0].get_ydata()) == {0}
+
+
 def test_final_errors_by_step_size(runs, tmp_path):
     ax = plots.step_sizes(runs)
     np.testing.assert_allclose(ax.lines[0].get_data(), [[3e-3, 30], [runs.best["error"][0], np.inf]])
@@ -80,7 +102,13 @@ def test_what_cannot_be_drawn_is_refused(runs):
     for draw, message in [
         (lambda: plots.convergence(runs, "time"), "x is one of"),
         (lambda: plots.convergence([]), "no runs"),
-        (lambda: plots.convergence(3), "results, not 3"),
+        (lambda: plots.convergence(3), "results, not this int"),
+        (lambda: plots.convergence(runs.table), "not this DataFrame"),
+        (lambda: plots.convergence({"a": runs}), "'a' must name a curve"),
+        (lambda: plots.convergence(runs, bounds=True), "bounds takes"),
+        (lambda: plots.panels(runs, "bits"), "y is one of error, residual, not 'bits'"),
+        (lambda: plots.panels(runs, axes=plots.canvas(2)[1]), "3 axes, not 2"),
+        (lambda: plots.step_sizes(solve()), "a sweep, not a Result"),
         (lambda: plots.convergence(solve(reference=None)), "solve with reference"),
         (lambda: plots.convergence(runs, y="residual", bounds=runs.guarantees(MADE.game)), "not the residual"),
         (lambda: plots.save(plots.canvas()[0], "figure.doc"), "png, .pdf or .svg"),

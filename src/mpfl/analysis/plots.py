@@ -1,9 +1,9 @@
 """Convergence plots, fit for a paper. Each takes Matplotlib axes, or makes some, and returns them."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,8 @@ from mpfl.rounds.result import Result
 
 __all__ = ["canvas", "convergence", "panels", "save", "step_sizes"]
 
-Runs = Sweep | Curve | Result | Iterable[Curve | Result] | Mapping[str, Result | Sequence[Result]]
-"""A sweep's best curves, curves, results (those of equal settings are averaged), or results by name."""
+Runs = Sweep | Curve | Result | Iterable[Curve | Result] | Mapping[str, Curve | Result | Sequence[Result]]
+"""A sweep's best curves, curves, results (those of equal settings are averaged), or either by name."""
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart. The markers do the same in grey.
 _METHODS = {
@@ -68,7 +68,7 @@ def convergence(
     A method has the same colour and marker in every plot. Where it appears with several τ, the largest is solid.
 
     Args:
-        runs: A sweep, whose best step sizes are drawn; curves; results; or a dict of results by name.
+        runs: A sweep, whose best step sizes are drawn; curves; results; or a dict of either by name.
         x: `"round"`, `"bits"` or `"oracle_calls"`.
         y: `"error"` or `"residual"`.
         ax: The axes to draw on.
@@ -76,28 +76,33 @@ def convergence(
         log_x: Whether the x axis is logarithmic too.
         legend: Whether to add a legend.
     """
-    if x not in COSTS or y not in READINGS:
-        raise InputError(f"x is one of {', '.join(COSTS)} and y one of {', '.join(READINGS)}, not {x!r} and {y!r}")
+    for axis, given, choices in ("x", x, COSTS), ("y", y, READINGS):
+        if given not in choices:
+            raise InputError(f"{axis} is one of {', '.join(choices)}, not {given!r}")
     curves = _curves(runs)
     if isinstance(bounds, Guarantee):
         if len(curves) != 1:
             raise InputError("one guarantee bounds one curve: for a sweep, pass sweep.guarantees(game)")
         bounds = {curves[0]: bounds}
+    if not isinstance(bounds, Mapping | None):
+        raise InputError(f"bounds takes sweep.guarantees(game) or one guarantee, not {bounds!r:.40}")
     if bounds and y != "error":
         raise InputError("the theory bounds the error, and not the residual")
     with np.errstate(all="ignore"):  # a diverged run's numbers overflow
         drawn = [(curve.mean(x), curve.mean(y), curve.deviation(y), curve.column(y).min(axis=0)) for curve in curves]
 
     ax = ax or _new_axes()[0]
-    ax.set(xscale="log" if log_x else "linear", yscale="log", xlabel=_AXES[x], ylabel=_AXES[y])
+    floor, means = FLOOR if y == "error" else FLOOR**0.5, [mean for _, mean, *_ in drawn]
+    _scale_height(ax, np.concatenate(means), max(mean[0] for mean in means), floor)
+    ax.set(xscale="log" if log_x else "linear", xlabel=_AXES[x], ylabel=_AXES[y])
     styles = _styles([(curve.name, curve.local_steps) for curve in curves])
-    floor = FLOOR if y == "error" else FLOOR**0.5
     for place, (curve, style, columns) in enumerate(zip(curves, styles, drawn, strict=True)):
         # A curve that has left the plot for good must not stretch the x axis.
         rows = _rows(min(np.flatnonzero(columns[1] >= floor).max(initial=0) + 2, len(columns[1])), skip_start=log_x)
         cost, mean, deviation, least = (column[rows] for column in columns)
         stagger = (place + 0.5) / len(curves)  # for lines that coincide
-        ax.plot(cost, mean, markevery=_marked(np.log1p(cost) if log_x else cost, stagger), **style)
+        (line,) = ax.plot(cost, mean, markevery=_marked(np.log1p(cost) if log_x else cost, stagger), **style)
+        line.sticky_edges.x.append(0)  # no margin before the start, and yet room for curves that are added later
         # On a logarithmic axis the band cannot reach zero, so it ends at the best seed.
         ax.fill_between(cost, np.fmax(mean - deviation, least), mean + deviation, color=style["color"], alpha=0.2, lw=0)
         if bounds and curve in bounds:
@@ -106,10 +111,7 @@ def convergence(
     if bounds:
         ax.plot([], [], color="0.3", lw=0.7, label="Theorem 4.3")
 
-    start = max(mean[0] for _, mean, *_ in drawn)
-    _limit_height(ax, np.concatenate([mean for _, mean, *_ in drawn]), start, floor)
     if not log_x:
-        ax.set_xlim(left=0)
         ax.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5, integer=True))
     return _finish(ax, legend)
 
@@ -118,6 +120,8 @@ def panels(runs: Runs, y: str = "error", *, axes: Sequence[Axes] | None = None, 
     """`convergence` by rounds, bits and oracle calls, side by side, with one legend. It takes the same settings."""
     curves = _curves(runs)
     axes = _new_axes(len(COSTS)) if axes is None else axes
+    if len(axes) != len(COSTS):
+        raise InputError(f"panels draws on {len(COSTS)} axes, not {len(axes)}")
     for ax, x in zip(axes, COSTS, strict=True):
         convergence(curves, x, y, ax=ax, legend=False, **settings)
     for ax in axes[1:]:
@@ -128,34 +132,42 @@ def panels(runs: Runs, y: str = "error", *, axes: Sequence[Axes] | None = None, 
 
 def step_sizes(sweep: Sweep, *, ax: Axes | None = None) -> Axes:
     """Draw the mean final error by step size, which shows whether the grid was wide enough. Divergence leaves a gap."""
+    if not isinstance(sweep, Sweep):
+        raise InputError(f"step_sizes draws a sweep, not a {type(sweep).__name__}")
     table = sweep.table.dropna(subset=["step_size"])
     if table.empty:
         raise InputError("no method of this sweep has a step size")
     methods = dict(iter(table.groupby(["method", "local_steps"], sort=False)))
     ax = ax or _new_axes()[0]
-    ax.set(xscale="log", yscale="log", xlabel="Step size", ylabel="Final error")
     errors = [runs.groupby("step_size")["error"].mean().clip(lower=FLOOR) for runs in methods.values()]
+    _scale_height(ax, np.concatenate(errors), 1.0, FLOOR / 10)
+    ax.set(xscale="log", xlabel="Step size", ylabel="Final error")
     for error, style in zip(errors, _styles(list(methods)), strict=True):
         ax.plot(error.index, error, **style)
-    _limit_height(ax, np.concatenate(errors), 1.0, FLOOR / 10)
     return _finish(ax, legend=True)
 
 
-def canvas(columns: int = 1, rows: int = 1, *, extra_width: float = 0.0) -> tuple[Figure, list[Axes]]:
-    """A figure that needs no display and no closing, with its axes in reading order."""
+def canvas(columns: int = 1, *, extra_width: float = 0.0) -> tuple[Figure, list[Axes]]:
+    """A figure that needs no display and no closing, with a row of axes."""
     width, height = _PANEL_INCHES
-    figure = Figure((columns * width + extra_width, rows * height), layout="constrained")
-    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+    figure = Figure((columns * width + extra_width, height), layout="constrained")
+    return figure, list(figure.subplots(1, columns, squeeze=False).flat)
 
 
-def save(drawing: Axes | Figure, path: str | os.PathLike[str], dpi: int = 150) -> None:
-    """Write the whole figure in the format of the path's suffix. A PDF embeds its fonts as publishers ask."""
-    path, figure = Path(path), drawing.get_figure(root=True)
+def save(
+    drawing: Figure | Axes | Sequence[Axes], path: str | os.PathLike[str], dpi: int = 150, *, draft: bool = False
+) -> None:
+    """Write the whole figure in the format of the path's suffix.
+
+    A PDF embeds TrueType fonts, as publishers ask. A `draft` has Type 3 fonts, which are written far sooner.
+    """
+    path, figure = Path(path), (drawing if isinstance(drawing, Figure | Axes) else drawing[0]).get_figure(root=True)
     assert figure is not None
     kind = path.suffix.lower().removeprefix(".")
     if kind not in ("png", "pdf", "svg"):
         raise InputError(f"{path}: a figure is saved as .png, .pdf or .svg")
-    with matplotlib.rc_context({"pdf.fonttype": 42}), atomic_write(path) as file:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"pdf.fonttype": 3 if draft else 42}), atomic_write(path) as file:
         figure.savefig(file, format=kind, dpi=dpi)
 
 
@@ -163,12 +175,11 @@ def _curves(runs: Runs) -> list[Curve]:
     if isinstance(runs, Sweep):
         return runs.curves
     if isinstance(runs, Mapping):
-        named = {str(name): [each] if isinstance(each, Result) else list(each) for name, each in runs.items()}
-        curves = [Curve.of_results(results, name) for name, results in named.items() if results]
+        curves = [_named(str(name), each) for name, each in runs.items()]
     else:
         given = list(runs) if isinstance(runs, Iterable) else [runs]
-        if odd := [each for each in given if not isinstance(each, Curve | Result)]:
-            raise InputError(f"a plot draws a sweep, curves or results, not {odd[0]!r:.40}")
+        if not all(isinstance(each, Curve | Result) for each in given):
+            raise InputError(f"a plot draws a sweep, curves or results, not this {type(runs).__name__}")
         alike: dict[tuple[str, int], list[Result]] = {}
         seen: Counter[tuple[str, int]] = Counter()
         for result in (each for each in given if isinstance(each, Result)):
@@ -180,6 +191,15 @@ def _curves(runs: Runs) -> list[Curve]:
     if not curves:
         raise InputError("there are no runs to plot")
     return curves
+
+
+def _named(name: str, runs: Curve | Result | Sequence[Result]) -> Curve:
+    if isinstance(runs, Curve):
+        return replace(runs, name=name)
+    results = list(runs) if isinstance(runs, Iterable) else [runs]
+    if not results or not all(isinstance(each, Result) for each in results):
+        raise InputError(f"{name!r} must name a curve, a result or a list of results, not this {type(runs).__name__}")
+    return Curve.of_results(results, name)
 
 
 def _styles(lines: list[tuple[str, int | None]]) -> list[dict[str, Any]]:
@@ -225,14 +245,16 @@ def _marked(positions: np.ndarray, stagger: float) -> list[int]:
     return np.searchsorted(positions, positions[0] + shares * np.ptp(positions)).tolist()
 
 
-def _limit_height(ax: Axes, values: np.ndarray, start: float, floor: float) -> None:
-    """Neither divergence nor rounding noise may squash the rest."""
+def _scale_height(ax: Axes, values: np.ndarray, start: float, floor: float) -> None:
+    """Make room for these values beside what is drawn. Neither divergence nor rounding noise may squash the rest."""
     values = values[np.isfinite(values)]
     top = min(values.max(initial=start), _HEADROOM * start) or 1.0
     bottom = min(max(values.min(initial=start), floor), top / 10)
     margin = (top / bottom) ** 0.04
-    ax.set_ylim(bottom / (margin if bottom > floor else 1), top * max(margin, 1.2))
-    if math.log10(top / bottom) > 4:
+    limits = [bottom / (margin if bottom > floor else 1), top * max(margin, 1.2)]
+    limits += ax.get_ylim() if ax.lines and ax.get_yscale() == "log" else ()
+    ax.set(yscale="log", ylim=(min(limits), max(limits)))
+    if max(limits) > 1e4 * min(limits):
         ax.yaxis.minorticks_off()
 
 
