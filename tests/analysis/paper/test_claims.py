@@ -63,13 +63,14 @@ def test_claims_follow_the_curves(judge, svrg_speed):
 def test_qsgd_stalls_and_diana_converges_and_both_are_gradient_descent_uncompressed():
     rng = np.random.default_rng(0)
     hessians, offsets = rng.uniform(1, 2, (4, 3, 1)) * np.eye(3), rng.standard_normal((4, 3))
-    qsgd, diana = (minimise(hessians, offsets, mpfl.RandK(1), 0.1, 1000, 3, memory=on) for on in (False, True))
+    qsgd, diana = (minimise(hessians, offsets, 7, mpfl.RandK(1), 0.1, 1000, 3, memory=on) for on in (False, True))
     assert qsgd.mean()[-100:].min() > 1e-4
     assert diana.mean()[-1] < 1e-20
+    assert diana.mean("oracle_calls")[1] == 4 * 7
 
     curvatures = hessians.mean(0).diagonal()
     optimum = offsets.mean(0) / curvatures
     descent = [(((1 - 0.1 * curvatures) ** k * optimum) ** 2).sum() / (optimum @ optimum) for k in range(21)]
     for on in (False, True):
-        plain = minimise(hessians, offsets, mpfl.Uncompressed(), 0.1, 20, 1, memory=on)
+        plain = minimise(hessians, offsets, 7, mpfl.Uncompressed(), 0.1, 20, 1, memory=on)
         np.testing.assert_allclose(plain.mean(), descent, rtol=1e-4)

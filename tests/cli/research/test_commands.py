@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -64,6 +63,16 @@ def test_analyze_says_where_the_theory_ends(options, note):
     assert note in json.loads(mpfl(f"analyze rotation.py {options} --json").stdout)["notes"][0]
 
 
+def test_analyze_promises_nothing_for_methods_that_cannot_run_on_a_sampler():
+    Path("drawn.py").write_text(
+        "import jax, mpfl, numpy\n"
+        "game = mpfl.Game([mpfl.Player(lambda x, _, s: ((x - s) ** 2).sum(), numpy.ones(1), jax.random.normal)])"
+    )
+    full, batched = (json.loads(mpfl(f"analyze drawn.py --json {more}").stdout) for more in ("", "--batch-size 4"))
+    assert (list(full["methods"]), list(batched["methods"])) == ([], ["pearl-sgd", "c-pearl-sgd"])
+    assert "--batch-size" in full["notes"][0]
+
+
 COMPARE = "compare rotation.py --method pearl-sgd --local-steps 1 --step-size 0.1,theory --step-size 50 --max-rounds 20"
 
 
@@ -86,6 +95,7 @@ def test_compare_measures_from_a_saved_result():
 def test_compare_says_when_the_grid_is_too_narrow():
     command = "compare rotation.py --method pearl-sgd --local-steps 1 --seeds 1 --step-size"
     assert "the largest one tried" in mpfl(f"{command} 0.01,0.1").stdout
+    assert "0e+00" not in mpfl(f"{command} 0.1").stdout  # one seed has no deviation
     assert "every step size diverged" in mpfl(f"{command} 10,100").stdout
 
 
@@ -107,6 +117,9 @@ def test_an_interrupted_comparison_says_how_to_resume(monkeypatch):
         ("compare rotation.py --method adam", "unknown method"),
         ("compare rotation.py --method pearl-prox", "needs --proximal"),
         ("compare rotation.py --method pearl-sgd --compressor natural", "None of the methods takes --compressor"),
+        ("compare rotation.py --method pearl-sgd --proximal 1", "None of the methods takes --proximal"),
+        ("compare rotation.py --method auto --step-size 0.1", "None of the methods takes --step-size"),
+        ("compare rotation.py --method auto --batch-size 2", "None of the methods takes --batch-size"),
         ("compare rotation.py --step-size fast", "--step-size takes"),
         ("compare rotation.py --step-size nan", "positive number"),
         ("compare rotation.py --local-steps 1.5", "--local-steps takes"),
@@ -121,9 +134,9 @@ def test_bad_input_is_one_line(command, message):
     assert (run.exit_code, message in run.stderr, run.stderr.count("\n")) == (2, True, 1)
 
 
-def test_the_quick_reproduction_draws_every_figure_and_judges_nothing(monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # the command sets a variable for its own process
-    assert mpfl("reproduce --quick --out out").exit_code == 0
+def test_the_quick_reproduction_draws_every_figure_and_judges_nothing():
+    # In a process of its own, since it sets up the compiler before that loads.
+    subprocess.run([sys.executable, "-m", "mpfl", "reproduce", "--quick", "--out", "out"], check=True)
     for name in FIGURES:
         assert matplotlib.image.imread(f"out/{name}.png").std() > 0.05
         assert Path(f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
@@ -140,6 +153,9 @@ def test_a_full_figure_is_judged_and_leaves_the_table_of_all_alone():
     assert mpfl("reproduce appendix-c --out out").exit_code == 0
     assert list(pd.read_csv("out/appendix-c-claims.csv")["held"]) == ["yes"] * 3
     assert not Path("out/claims.csv").exists()
+    assert b"/Type3" not in Path("out/appendix-c.pdf").read_bytes()
+    # Ten sensors take a full gradient over 100 samples, whichever the method.
+    assert list(pd.read_csv("out/appendix-c.csv").query("round == 1")["oracle_calls"]) == [1000] * 3
 
 
 @pytest.mark.parametrize("page", ["how-to/compare-methods.md", "reference/theory.md"])

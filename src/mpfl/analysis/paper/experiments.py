@@ -21,8 +21,9 @@ from mpfl.model.game import Game
 TAU = 20
 """The τ at which all four methods are compared."""
 PLAIN, COMPRESSED = ("pearl-sgd", "pearl-svrg"), ("c-pearl-sgd", "c-pearl-svrg")
-_QUICK_SHARE = 0.01
+_QUICK_SHARE = 0.002
 _QUICK_SEEDS = 2
+_QUICK_STEP_SIZE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Experiments:
     """Runs each experiment once, however many figures show it.
 
     Attributes:
-        quick: Run a hundredth of each budget, with two seeds, two step sizes and one τ.
+        quick: Run a five-hundredth of each budget, with at most two seeds, one step size and one τ.
         placement: The arguments of `sweep` that say where runs take place and are kept.
     """
 
@@ -64,7 +65,7 @@ class Experiments:
         """Figures 3 and 4."""
         if study not in self._tuned:
             unset, batch, compressor = study.step_sizes[0], study.batch_size, RandK(study.kept)
-            taus, step_sizes = ((TAU,), study.step_sizes[:2]) if self.quick else (study.taus, study.step_sizes)
+            taus, step_sizes = ((TAU,), (_QUICK_STEP_SIZE,)) if self.quick else (study.taus, study.step_sizes)
             methods = [plain(unset, tau, batch) for plain in (recipes.pearl_sgd, recipes.pearl_svrg) for tau in taus]
             methods += [each(unset, TAU, batch, compressor) for each in (recipes.c_pearl_sgd, recipes.c_pearl_svrg)]
             self._tuned[study] = self._sweep(
@@ -74,7 +75,8 @@ class Experiments:
 
     def default_solver(self, study: Study) -> Sweep:
         """The default solver, untuned, on a study's game and budget."""
-        return self._sweep(*self._game(study), [recipes.auto()], study.seeds, max_bits=self._share(study.bits))
+        seeds = 1 if self.quick else study.seeds
+        return self._sweep(*self._game(study), [recipes.auto()], seeds, max_bits=self._share(study.bits))
 
     @cached_property
     def increments_and_strategies(self) -> Sweep:
@@ -92,7 +94,7 @@ class Experiments:
         sharing = self._sweep(game, reference, [method], SPECTRUM.seeds, max_rounds=rounds)
         data: list[Any] = [player.data for player in game.players]
         hessians, offsets = (np.array([table[column].mean(axis=0) for table in data]) for column in ("gram", "moment"))
-        problem = hessians, offsets, compressor, step_size, rounds, self._seeds(SPECTRUM.seeds)
+        problem = hessians, offsets, len(data[0]["gram"]), compressor, step_size, rounds, self._seeds(SPECTRUM.seeds)
         return [minimise(*problem, memory=False), minimise(*problem, memory=True), *sharing.curves]
 
     def _game(self, study: Study) -> tuple[Game, list[PyTree]]:
@@ -105,7 +107,7 @@ class Experiments:
         return sweep(game, methods, seeds=self._seeds(seeds), reference=reference, **settings, **self.placement)
 
     def _seeds(self, seeds: int) -> int:
-        return _QUICK_SEEDS if self.quick else seeds
+        return min(seeds, _QUICK_SEEDS) if self.quick else seeds
 
     def _share(self, budget: float) -> int:
         return round(budget * (_QUICK_SHARE if self.quick else 1))

@@ -1,17 +1,14 @@
 """The figures, each with its data and its claims."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from mpfl.analysis import plots
 from mpfl.analysis.paper import claims
 from mpfl.analysis.paper.experiments import COMPRESSED, PLAIN, QUADRATIC, SPECTRUM, TAU, Experiments
-from mpfl.analysis.sweep import Curve, Sweep
+from mpfl.analysis.paper.sheet import Sheet, share_heights
+from mpfl.analysis.sweep import Sweep
 from mpfl.analysis.sweep.outcome import tabulate
 
 
@@ -26,10 +23,9 @@ class Exhibit(NamedTuple):
 
 def figure_2(experiments: Experiments) -> Exhibit:
     runs = experiments.increments_and_strategies
-    figure, (ax,) = plots.canvas(extra_width=1.0)
-    plots.convergence(runs, ax=ax)
-    _title(ax, "Compressing increments, or strategies")
-    return Exhibit(figure, tabulate(runs.curves), claims.of_figure_2(runs))
+    sheet = Sheet(width=3.9)
+    sheet.legend(sheet.draw(runs.curves, "Compressing increments, or strategies").get_lines())
+    return Exhibit(sheet.figure, tabulate(runs.curves), claims.of_figure_2(runs))
 
 
 def figure_3(experiments: Experiments) -> Exhibit:
@@ -44,64 +40,41 @@ def figure_4(experiments: Experiments) -> Exhibit:
 
 def appendix_c(experiments: Experiments) -> Exhibit:
     curves = experiments.what_to_compress
-    figure, (left, right) = plots.canvas(2)
-    _title(plots.convergence(curves, ax=left, legend=False), "(a) Distance from the solution")
-    _title(plots.convergence(curves, y="residual", ax=right, legend=False), "(b) What is sent")
-    right.set_ylabel("Relative size of the messages")
+    sheet = Sheet(columns=2, gap=0.85)
+    left = sheet.draw(curves, "(a) Distance from the solution")
+    sheet.draw(curves, "(b) What is sent", y="residual")
     for line, setting in zip(left.get_lines(), ("minimisation", "minimisation", "game"), strict=True):
         line.set_label(f"{line.get_label()} ({setting})")
-    _legend(figure, left.get_lines())
-    return Exhibit(figure, tabulate(curves), claims.of_appendix_c(*curves))
+    sheet.legend(left.get_lines())
+    return Exhibit(sheet.figure, tabulate(curves), claims.of_appendix_c(*curves))
 
 
 def default_solver(experiments: Experiments) -> Exhibit:
-    figure, axes = plots.canvas(3, 2)
+    sheet = Sheet(columns=3, rows=2)
     tables, found = [], []
-    for study, row in ((QUADRATIC, axes[:3]), (SPECTRUM, axes[3:])):
+    for study in (QUADRATIC, SPECTRUM):
         tuned, (default,) = experiments.tuned(study), experiments.default_solver(study).curves
         curves = [default, tuned.curve("pearl-svrg", TAU), tuned.curve("c-pearl-svrg", TAU)]
-        for ax, cost in zip(row, ("round", "bits", "oracle_calls"), strict=True):
-            plots.convergence(curves, cost, ax=ax, log_x=True, legend=False)
-        _share_heights(row)
-        _title(row[0], f"The {study.name} game")
+        titles = {"round": f"The {study.name} game", "bits": "", "oracle_calls": ""}
+        share_heights([sheet.draw(curves, title, cost, log_x=True) for cost, title in titles.items()])
         tables.append(tabulate(curves).assign(game=study.name))
         found += claims.of_default_solver(study.name, default, tuned.curves)
-    lines = axes[0].get_lines()
+    lines = sheet.figure.axes[0].get_lines()
     for line in lines[1:]:
         line.set_label(f"{line.get_label()}, τ = {TAU}, best step size")
-    _legend(figure, lines)
-    return Exhibit(figure, pd.concat(tables), found)
+    sheet.legend(lines)
+    return Exhibit(sheet.figure, pd.concat(tables), found)
 
 
 def _three_panels(runs: Sweep) -> Figure:
-    figure, axes = plots.canvas(3)
     plain = [curve for curve in runs.curves if curve.name in PLAIN]
     four = [runs.curve(name, TAU) for name in (*PLAIN, *COMPRESSED)]
-    panels: list[tuple[list[Curve], str, str]] = [
-        (plain, "round", "(a) By rounds"),
-        (plain, "oracle_calls", "(b) By oracle calls"),
-        (four, "bits", f"(c) By bits, at τ = {TAU}"),
+    sheet = Sheet(columns=3, legend_rows=len(plain) // len(PLAIN))
+    axes = [
+        sheet.draw(plain, "(a) By rounds"),
+        sheet.draw(plain, "(b) By oracle calls", "oracle_calls"),
+        sheet.draw(four, f"(c) By bits, at τ = {TAU}", "bits"),
     ]
-    for ax, (curves, cost, title) in zip(axes, panels, strict=True):
-        _title(plots.convergence(curves, cost, ax=ax, legend=False), title)
-    _share_heights(axes)
-    lines = [*axes[0].get_lines(), *axes[2].get_lines()[len(PLAIN) :]]
-    _legend(figure, lines, rows=len(plain) // len(PLAIN))
-    return figure
-
-
-def _title(ax: Axes, title: str) -> None:
-    ax.set_title(title, loc="left", fontsize=10)
-
-
-def _share_heights(axes: Sequence[Axes]) -> None:
-    bottoms, tops = zip(*(ax.get_ylim() for ax in axes), strict=True)
-    for ax in axes:
-        ax.set(ylim=(min(bottoms), max(tops)), ylabel=ax.get_ylabel() if ax is axes[0] else "")
-
-
-def _legend(figure: Figure, lines: Sequence[Line2D], rows: int = 1) -> None:
-    """One legend under the panels, for which the figure grows."""
-    figure.set_figheight(figure.get_figheight() + 0.1 + 0.2 * rows)
-    columns = -(-len(lines) // rows)
-    figure.legend(handles=lines, loc="outside lower center", ncols=columns, frameon=False, fontsize=9, handlelength=3.5)
+    share_heights(axes)
+    sheet.legend([*axes[0].get_lines(), *axes[2].get_lines()[len(PLAIN) :]])
+    return sheet.figure

@@ -17,6 +17,7 @@ from mpfl.rounds.channel import Channel
 def minimise(
     hessians: np.ndarray,
     offsets: np.ndarray,
+    samples: int,
     compressor: Compressor,
     step_size: float,
     rounds: int,
@@ -28,6 +29,7 @@ def minimise(
 
     QSGD sends qᵢ = Q(gᵢ) and steps along their mean. With `memory` it is DIANA: it sends qᵢ = Q(gᵢ − hᵢ), steps along
     the mean of hᵢ + qᵢ, and sets hᵢ ← hᵢ + qᵢ/(1 + ω). The server answers each worker with the step in float32.
+    A gradient counts as an oracle call for each of a worker's `samples`.
     """
     workers, dimension = offsets.shape
     omega = compressor.omega(dimension)
@@ -39,7 +41,7 @@ def minimise(
         errors, residuals = to_numpy(_run(hessians, offsets, optimum, channel, rates, rounds, np.arange(seeds)))
         bits = 8 * channel.total_bytes + 32 * offsets.size
     counted = np.arange(rounds + 1)
-    costs = {"round": counted, "bits": counted * bits, "oracle_calls": counted * workers}
+    costs = {"round": counted, "bits": counted * bits, "oracle_calls": counted * workers * samples}
     histories = [
         thinned(costs | {"error": np.r_[1.0, error], "residual": np.r_[residual[0], residual]})
         for error, residual in zip(errors, residuals, strict=True)

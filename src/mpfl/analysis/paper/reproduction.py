@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import matplotlib.style
 import pandas as pd
 
 from mpfl.analysis import plots
@@ -47,13 +48,13 @@ def reproduce(
     experiments = Experiments(quick, {"checkpoint": None if quick else out / "runs"} | placement)
     rows = []
     for name in chosen:
-        exhibit = FIGURES[name](experiments)
+        with matplotlib.style.context("default"):  # the figures' margins are made for it
+            exhibit = FIGURES[name](experiments)
+            for kind in ("png", "pdf"):
+                plots.save(exhibit.figure, out / f"{name}.{kind}", dpi=110, draft=quick)
         write_frame(out / f"{name}.csv", exhibit.curves)
         if exhibit.runs is not None:
             write_frame(out / f"{name}-runs.csv", exhibit.runs)
-        plots.save(exhibit.figure, out / f"{name}.png", dpi=110)
-        exhibit.figure.set_layout_engine("none")  # the layout stands, and takes longer than the drawing
-        plots.save(exhibit.figure, out / f"{name}.pdf")
         announce(out / f"{name}.png")
         for claim in exhibit.claims:
             held = "not judged" if quick else "yes" if claim.held else "no"

@@ -1,6 +1,9 @@
 """`mpfl reproduce`."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +11,13 @@ import typer
 
 from mpfl.cli.research import common
 from mpfl.games.text import printable
+
+_QUICK_SETTINGS = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_ENABLE_COMPILATION_CACHE": "0",  # no other command would use this unoptimised code
+    "OPENBLAS_NUM_THREADS": "1",  # the matrices are tiny, and idle threads spin
+}
+_QUICK_COMPILER = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 
 def reproduce(
@@ -22,12 +32,9 @@ def reproduce(
     workers: common.Workers = 1,
 ) -> None:
     """Draw the paper's figures, and test its claims against the runs. In full, this takes several minutes."""
-    if quick:  # its runs are so short that optimising their code costs more than it saves
-        os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    with _short_lived() if quick else nullcontext(), common.resumable(None if quick else out / "runs"):
+        from mpfl.analysis import paper
 
-    from mpfl.analysis import paper
-
-    with common.resumable(None if quick else out / "runs"):
         claims = paper.reproduce(
             out,
             figures or None,
@@ -38,3 +45,20 @@ def reproduce(
             workers=workers,
         )
     common.print_table([heading.capitalize() for heading in claims], claims.to_numpy(), words=range(claims.shape[1]))
+
+
+@contextmanager
+def _short_lived() -> Iterator[None]:
+    """Set up a process that ends too soon to repay optimised code, spare threads or collecting garbage."""
+    gc.disable()
+    try:
+        for name, value in _QUICK_SETTINGS.items():
+            os.environ.setdefault(name, value)
+        import jax
+
+        if jax.__version_info__ < (0, 11):  # XLA ends the process on a flag that it no longer knows
+            os.environ["XLA_FLAGS"] = f"{_QUICK_COMPILER} {os.environ.get('XLA_FLAGS', '')}"
+        yield
+    finally:
+        gc.freeze()  # or the interpreter would search it all as it exits
+        gc.enable()
