@@ -131,13 +131,12 @@ def in_threads(folder):
 
 def test_a_paused_run_does_not_replace_the_start_that_it_needs_to_resume(tmp_path):
     (serve, join_all), out = in_threads(tmp_path), tmp_path / "out"
-    assert run("solve", serve[1], "--max-rounds", 3, "--out", out).exit_code == 1
-    start = (out / "result.npz").read_bytes()
-    for command in [serve, ("solve", serve[1], "--checkpoint", tmp_path / "run")]:
-        (out / "result.npz").write_bytes(start)
+    solve = "solve", serve[1], "--checkpoint", tmp_path / "run"
+    for command, start in [(serve, out), (solve, out / "result.npz")]:
+        assert run("solve", serve[1], "--max-rounds", 3, "--out", out).exit_code == 1
         for budget, status in [(4, 1), (1000, 0)]:
             outcomes = join_all() if command is serve else []
-            ended = run(*command, "--start", out, "--out", out, "--max-rounds", budget)
+            ended = run(*command, "--start", start, "--out", out, "--max-rounds", budget)
             assert ended.exit_code == status, ended.stderr
             assert mpfl.load_result(out).converged == (status == 0)
             assert all(outcome.result(PATIENCE).converged == (status == 0) for outcome in outcomes)

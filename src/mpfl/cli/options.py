@@ -91,7 +91,8 @@ class Solving:
         from mpfl.rounds.result import Status
 
         paused = checkpoint is not None and result.status in (Status.INTERRUPTED, Status.BUDGET_SPENT)
-        if paused and self.out and self.start and self.out.resolve() == self.start.resolve():
+        start = self.start.parent if self.start and self.start.is_file() else self.start
+        if paused and self.out and start and self.out.resolve() == start.resolve():
             typer.echo("Note: --out is left as it was, since resuming this run needs it as --start.", err=True)
             return None
         return self.out
