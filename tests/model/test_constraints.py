@@ -46,6 +46,14 @@ def test_fixed_total_matches_a_root_finder(seed, distance, fullness):
     assert nearest.sum() == pytest.approx(total, abs=1e-14 * (1 + np.abs(nearest).sum()))
 
 
+@given(st.integers(0, 2**32), st.sampled_from([1e14, 1e20, 1e40]))
+def test_a_point_beyond_all_digits_projects_to_the_right_corner(seed, distance):
+    rng = np.random.default_rng(seed)
+    point, metric = distance * rng.standard_normal(SIZE), 10 ** rng.uniform(-2, 2, SIZE)
+    corner = np.eye(SIZE)[(point * metric).argmax()]
+    np.testing.assert_allclose(project(mpfl.Simplex(), point, metric), corner, atol=1e-11)
+
+
 @given(st.integers(0, 2**32))
 def test_simplex_matches_the_sorting_rule(seed):
     point = 2 * np.random.default_rng(seed).standard_normal(SIZE)

@@ -80,9 +80,20 @@ class FixedTotal(Constraint):
         return Box(self.lower, self.upper).faults() | {"its total cannot be reached within its bounds": ~reachable}
 
     def project(self, point: Array, metric: Array) -> Array:
-        # The answer is clip(point − shift/metric) for the shift at which the total is met. The total is piecewise
-        # linear in the shift, so Newton's method ends exactly; bisection catches the steps that leave the bracket.
         give = jnp.broadcast_to(1 / metric, point.shape)
+
+        def misses_total(carry: tuple[Array, Array, Array]) -> Array:
+            _, y, passes = carry
+            missed = jnp.abs(y.sum() - self.total) > 1e-12 * (jnp.abs(y).sum() + jnp.abs(self.total))
+            return (passes == 0) | (missed & (passes < 20))
+
+        # A very distant point loses every digit to the shift. Shifted, it has the same projection and is nearer.
+        return jax.lax.while_loop(misses_total, lambda c: (*self._shift(c[0], give), c[2] + 1), (point, point, 0))[1]
+
+    def _shift(self, point: Array, give: Array) -> tuple[Array, Array]:
+        """The point shifted until its clipped coordinates meet the total, and those coordinates."""
+        # The answer is clip(point − shift·give) for the shift at which the total is met. The total is piecewise
+        # linear in the shift, so Newton's method ends exactly; bisection catches the steps that leave the bracket.
         kinks = jnp.concatenate([(point - self.upper) / give, (point - self.lower) / give])
         first = (point.sum() - self.total) / give.sum()
         kinks = jnp.where(jnp.isfinite(kinks), kinks, first)
@@ -112,7 +123,7 @@ class FixedTotal(Constraint):
         y = clipped(shift)
         share = jnp.where((y > self.lower) & (y < self.upper), give, 0.0)
         correction = jnp.where(share > 0, (y.sum() - self.total) * share / share.sum(), 0.0)
-        return jnp.clip(y - correction, self.lower, self.upper)
+        return point - shift * give, jnp.clip(y - correction, self.lower, self.upper)
 
 
 @dataclass(frozen=True)
