@@ -68,3 +68,16 @@ def test_points_at_rest_that_are_no_best_response(loss, x, constraint):
 )
 def test_awkward_best_responses_pass(loss, x, constraint):
     assert alone(loss, x, constraint).passed
+
+
+def test_a_gain_beside_a_pole_is_seen():
+    """Both players' slopes point to zero, yet the least real effort would win the whole prize."""
+    player = mpfl.Player(lambda x, y, _: x[0] - 100 * x[0] / (x[0] + y[0]), np.ones(1), constraint=mpfl.Box(0))
+    check = mpfl.check_equilibrium(mpfl.Game([player] * 2), [np.full(1, -1e-13)] * 2)
+    assert not check.content.any()
+    np.testing.assert_allclose(check.gains, 100, rtol=1e-3)
+
+
+def test_a_distant_start_does_not_excuse_a_wrong_point():
+    game = mpfl.Game([mpfl.Player(lambda own, *_: (own - 5) ** 2, 1e15)])
+    assert [mpfl.check_equilibrium(game, [x]).passed for x in (0.0, 4.0, 5.0)] == [False, False, True]

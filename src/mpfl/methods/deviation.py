@@ -33,11 +33,10 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
     responder = Responder.of(group, seed, randomness.Purpose.CHECK, _FRESH_SAMPLES)
     found, _ = responder.measure(x, others, None)
     linear = tolls + responder.correction(x, others)[0]
+    metric = found.curvature + _FIRM * found.stiffness
 
-    def respond(start: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
-        weight = damping * found.stiffness
-        metric = found.curvature + max(damping, _FIRM) * found.stiffness
-        solution, _ = responder.minimise(Problem(others, linear, x, weight, start, metric))
+    def respond(start: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        solution, _ = responder.minimise(Problem(others, linear, center, _SLIGHT * found.stiffness, start, metric))
         if responder.is_exact:
             return solution.y, solution.value
         return solution.y, whole_value(solution.y)
@@ -48,16 +47,15 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
     def energy(move: np.ndarray) -> np.ndarray:
         return (found.stiffness * move**2).sum(1) / 2
 
-    firm, _ = responder.minimise(
-        Problem(others, linear, x, _FIRM * found.stiffness, x, found.curvature + _FIRM * found.stiffness)
-    )
+    def plunges(y: np.ndarray, value: np.ndarray) -> np.ndarray:
+        """A convex loss falls by at most slope times distance. One that falls far more has a pole, as log x has."""
+        slope_allows = np.maximum((found.gradient + linear) * (x - y), 0.0).sum(1)
+        return current - value > np.maximum(10 * slope_allows, 1e-3 * np.abs(current) + 1e-9 * (1 + energy(x)))
+
+    firm, _ = responder.minimise(Problem(others, linear, x, _FIRM * found.stiffness, x, metric))
     current = firm.start_value if responder.is_exact else whole_value(x)
-    distances = np.linalg.norm(firm.y - x, axis=1)
-    nearest, lowest = respond(firm.y, _SLIGHT)
-    # A convex loss falls by at most slope times distance. One that falls far more, such as log x near 0, has a pole.
-    slope_allows = np.abs((found.gradient + linear) * (nearest - x)).sum(1)
-    plunges = current - lowest > np.maximum(10 * slope_allows, 1e-3 * np.abs(current) + 1e-9 * (1 + energy(x)))
-    distances = np.where(plunges, np.inf, distances)
+    nearest, lowest = respond(firm.y, x)
+    distances = np.where(plunges(nearest, lowest), np.inf, np.linalg.norm(firm.y - x, axis=1))
     to_beat = lowest + _SLIGHT * energy(nearest - x) - 1e-12 * (np.abs(current) + energy(x))
 
     streams = randomness.derive(seed, randomness.Purpose.CHECK, responder.index, 1)
@@ -65,12 +63,14 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
     reach = _reach(x, others)
     direction = np.where(draws < 0.5, draws - 1, draws) * reach
     for restart in _RESTARTS:
-        y, value = respond(x + restart * direction, _SLIGHT)
+        start = x + restart * direction
+        y, value = respond(start, start)  # beside a pole the stiffness is vast, and would pull any search back to x
         # In a convex problem no restart passes this test, however flat the valley and however inexact the search.
         better = value + _SLIGHT * (energy(y - x) + energy(y - nearest)) < to_beat
         elsewhere = (np.abs(y - nearest) > 1e-3 * np.minimum(reach, np.abs(x).max(1, keepdims=True) + 1)).any(1)
-        distances = np.where(better & elsewhere, np.inf, distances)
-        lowest = np.where(better, np.minimum(lowest, value), lowest)
+        plunged = plunges(y, value)
+        distances = np.where(plunged | (better & elsewhere), np.inf, distances)
+        lowest = np.where(plunged | better, np.minimum(lowest, value), lowest)
 
     gains = np.maximum(current - lowest, 0.0)
     undefined = np.isnan(distances) | np.isnan(gains)
