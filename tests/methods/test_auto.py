@@ -183,6 +183,48 @@ def test_logit_price_competition(markup):
     assert relative_error(mpfl.solve(game).x, fsolve(conditions, cost + 1, xtol=1e-13)) < 1e-7
 
 
+@pytest.mark.parametrize("start", [lambda p: 0 * p, lambda p: 2 * p, lambda p: 0 * p + 10], ids=["0", "double", "10"])
+def test_firms_with_cheap_and_dear_products_from_prices_far_off(start):
+    """Costs are backed out of chosen prices and shares. At these starts, demand is off by up to e^30."""
+    rng, sensitivity = np.random.default_rng(0), 0.5
+    prices, shares = np.geomspace(4, 60, 24).reshape(8, 3).T, rng.uniform(0.001, 0.02, (3, 8))
+    utility = np.log(shares / (1 - shares.sum())) + sensitivity * prices
+    cost = prices - 1 / (sensitivity * (1 - shares.sum(1, keepdims=True)))
+
+    def loss(own, others, _, cost, utility, rivals):
+        appeal = jnp.exp(utility - sensitivity * own)
+        return -(own - cost) @ appeal / (1 + appeal.sum() + jnp.exp(rivals - sensitivity * others).sum())
+
+    params = [{"cost": cost[i], "utility": utility[i], "rivals": np.delete(utility, i, 0).ravel()} for i in range(3)]
+    result = mpfl.solve(mpfl.Game(mpfl.Player(loss, start(prices[i]), None, params[i], mpfl.Box(0)) for i in range(3)))
+    assert relative_error(result.x, prices) < 1e-7
+    assert result.rounds < 30
+
+
+@pytest.mark.parametrize(("players", "x0"), [(2, 1e-3), (10, 1e-2), (10, 1e3)])
+def test_a_contest_is_not_drawn_into_its_pole_at_zero(players, x0):
+    game = scalar_game(*[lambda x, y: x - 100 * x / (x + y)] * players, x0=x0, constraint=mpfl.Box(0))
+    assert relative_error(mpfl.solve(game).x, np.full(players, 100 * (players - 1) / players**2)) < 1e-7
+
+
+def test_routing_with_a_road_that_nobody_takes():
+    """The empty road's curvature is rounding noise, some 1e-30 of the others'."""
+    times = np.array([1.0, 1.2, 1.4, 9.0])
+
+    def loss(own, others, _):
+        return own @ (times * (1 + 0.15 * (own + others) ** 4))
+
+    def conditions(flows):
+        marginal = times[:3] * (1 + 0.15 * (4 * flows) ** 4 + 0.6 * flows * (4 * flows) ** 3)
+        return [*np.diff(marginal), flows.sum() - 1]
+
+    game = mpfl.Game([mpfl.Player(loss, np.full(4, 0.25), constraint=mpfl.Simplex())] * 4, mpfl.Sum())
+    flows = np.append(fsolve(conditions, np.full(3, 1 / 3), xtol=1e-13), 0)
+    assert relative_error(mpfl.solve(game).x, [flows] * 4) < 1e-7
+    assert mpfl.check_equilibrium(game, [flows + np.array([0, 0, 0, 1e-12])] * 4).passed
+    assert not mpfl.check_equilibrium(game, [flows + np.array([1e-4, -1e-4, 0, 1e-12])] * 4).passed
+
+
 def test_a_million_samples_take_one_pass_a_round():
     rng, samples = np.random.default_rng(0), 1_000_000
     features = rng.standard_normal((2, samples, 3))

@@ -13,6 +13,7 @@ from mpfl.methods.compressors import require_count
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 12, 300
 _MOST_STORED_VALUES = 2**22
 _LEAST_NEWEST_WEIGHT = 0.2
+_ALIGNED = 0.7
 
 
 class Anderson(eqx.Module):
@@ -66,6 +67,9 @@ class History:
     def clear(self) -> None:
         self.count = self.written = 0
 
+    def forget_all_but_newest(self) -> None:
+        self.count = 1
+
     def forget_older_half(self) -> None:
         self.count = min(self.count, max(2, math.ceil(self.count / 2)))
 
@@ -90,6 +94,14 @@ class History:
             return math.nan
         before, last = self._slots[-2:]
         return float(norm(self.residuals[last] - self.residuals[before]) / (norm(self.moves[last]) or math.nan))
+
+    def is_repelled(self) -> bool:
+        """Whether the residual points along the last move, and grew along it."""
+        if self.count < 2:
+            return False
+        before, last = self._slots[-2:]
+        move, residual = self.moves[last], self.residuals[last]
+        return all(v @ move > _ALIGNED * norm(v) * norm(move) for v in (residual, residual - self.residuals[before]))
 
     def extrapolate(self, distrust: float) -> Extrapolation:
         """Combine the points, taking each residual to be off by the fraction `distrust`."""

@@ -15,6 +15,7 @@ _SURPRISE = 3.0
 _TRUSTED_GROWTH = 30.0
 _ANCHOR_TOLERANCE = 0.5
 _LOOSEN, _TIGHTEN = 3.0, 8.0
+_MOST_ESCAPES = 3
 
 
 class Reading(NamedTuple):
@@ -63,6 +64,7 @@ class Epoch:
     gain: float = 0.0
     """The map's largest Lipschitz ratio so far."""
     recent_gain: float = 0.0
+    escapes: int = 0
 
     @staticmethod
     def begin(history: History, point: np.ndarray, patience: int, pull: float) -> "Epoch":
@@ -84,6 +86,11 @@ class Epoch:
             self.anchor, self.first_length, self.longest = point, length, length
         pulled = residual - self.pull * (point - self.anchor) if self.pull else residual
         self.history.add(point - self.last, pulled)
+        if self.escapes < _MOST_ESCAPES and self.history.is_repelled():
+            # Extrapolation would go back to the point that repels, such as the pole of a contest at zero effort.
+            # It may after a few tries, since an equilibrium can repel too.
+            self.history.forget_all_but_newest()
+            self.best, self.best_length, self.predicted, self.escapes = point, length, math.inf, self.escapes + 1
         self.last, self.rounds = point, self.rounds + 1
         if length < 1.001 * self.best_length:  # on a plateau, the latest point is as good as any
             self.best, self.best_length = point, min(length, self.best_length)

@@ -14,6 +14,7 @@ from mpfl.model.objective import Objective
 
 _EPSILON = np.finfo(np.float64).eps
 _TOLERANCE = 1e-8
+_LEAST_METRIC = 1e-6
 _MOST_EVALUATIONS = 1000
 _PATIENCE = 100
 _RUNAWAY = 1e40
@@ -65,6 +66,9 @@ def minimise(group: Group, problems: Problem) -> Solution:
 def _minimise(member: Group, problem: Problem) -> Solution:
     objective = Objective(member, problem.others)
     metric = problem.metric if member.constraint is None or member.constraint.takes_metric else problem.metric.max()
+    mixes_coordinates = not isinstance(member.constraint, Box | None)
+    if mixes_coordinates:  # the rounding of one coordinate's vast step would drown the others' steps
+        metric = jnp.maximum(metric, _LEAST_METRIC * metric.max())
 
     def iterate(search: _Search) -> _Search:
         # The first pass has step 0, and so only evaluates the start: one copy of the loss compiles sooner than two.
@@ -96,7 +100,7 @@ def _minimise(member: Group, problem: Problem) -> Solution:
         slope = jnp.where(counts, jnp.sqrt(length) / jnp.minimum(search.step, 1.0), jnp.inf)
         first_slope = jnp.where(jnp.isinf(search.first_slope), slope, search.first_slope)
         rounding = 2 * _EPSILON * jnp.abs(y)
-        if not isinstance(member.constraint, Box | None):  # other projections spread their input's rounding about
+        if mixes_coordinates:
             rounding = 8 * _EPSILON * (jnp.abs(y) + jnp.abs(unprojected - search.y)).max()
         at_rest = ~first & (jnp.abs(move) <= rounding).all()
         done = at_rest | (counts & (slope <= _TOLERANCE * first_slope)) | (first & ~finite)

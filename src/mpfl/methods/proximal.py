@@ -6,17 +6,17 @@ import numpy as np
 
 from mpfl.methods.compressors import require_count
 from mpfl.methods.local_work import Control, LocalWork, Mode, Proposal, Situation
-from mpfl.methods.minimiser import Problem, evaluate
+from mpfl.methods.minimiser import evaluate
 from mpfl.methods.responder import Responder
+from mpfl.methods.survey import Response, Survey
 from mpfl.model import randomness
 from mpfl.model.group import Group
-
-_LEAST_COUPLING = 1 / 32
 
 
 class Memory(NamedTuple):
     stiffness: np.ndarray
-    curvature: np.ndarray
+    """As last reported to the server."""
+    survey: Survey
     last_others: np.ndarray
     """What the player saw in the last optimistic round."""
     last_tolls: np.ndarray
@@ -43,14 +43,18 @@ class ProximalResponse(LocalWork):
         return Responder.of(group, seed, randomness.Purpose.TABLE, self.samples)
 
     def start(self, x: np.ndarray, others: np.ndarray) -> Memory:
-        return Memory(np.zeros_like(x), np.zeros_like(x), np.zeros_like(others), np.zeros_like(x))
+        return Memory(np.zeros_like(x), Survey.blank(x, others), np.zeros_like(others), np.zeros_like(x))
 
     def propose(self, prepared: Responder, situation: Situation, memory: Memory) -> Proposal:
         x, others, control = situation.x, situation.others, situation.control or Control()
-        calls = 0
+        calls, priced = 0, situation.tolls is not None
         if control.mode is Mode.CALIBRATE or situation.round == 0:
-            found, calls = prepared.measure(x, others, situation.scales)
-            memory = memory._replace(stiffness=found.stiffness, curvature=found.curvature)
+            scales = situation.scales or (np.ones_like(x), np.ones_like(others))
+            found, costs = prepared.measure(x, others, scales)
+            calls = int(costs.sum())
+            memory = memory._replace(
+                stiffness=found.stiffness, survey=memory.survey.calibrated(x, found, scales, priced)
+            )
             if control.mode is Mode.CALIBRATE:
                 return Proposal(None, np.concatenate([found.stiffness, found.influence], axis=1), memory, calls)
 
@@ -66,11 +70,10 @@ class ProximalResponse(LocalWork):
         if control.mode in (Mode.OPTIMISTIC_START, Mode.OPTIMISTIC):
             memory = memory._replace(last_others=others, last_tolls=tolls)
 
-        weight = control.damping * memory.stiffness
-        if control.mode is Mode.RESPOND and situation.tolls is None:
-            # Only the coupling needs damping. The less that own curvature adds, the sooner flat directions are solved.
-            coupling = np.sqrt(np.maximum(memory.stiffness**2 - memory.curvature**2, 0.0))
-            weight = control.damping * np.maximum(coupling, _LEAST_COUPLING * memory.stiffness)
-        problem = Problem(others, linear + tolls, x, weight, x, memory.curvature + weight)
-        solution, solve_calls = prepared.minimise(problem)
-        return Proposal(solution.y, note, memory, calls + correction_calls + solve_calls)
+        response = Response(prepared, x, others, linear + tolls, control.damping, priced)
+        if control.mode is Mode.RESPOND:
+            y, survey = response.solve_and_survey(memory.survey, int(situation.round))
+            memory = memory._replace(survey=survey)
+        else:  # the fallback's proof needs fixed weights that the server knows
+            y = response.solve(memory.survey._replace(hold=memory.stiffness), x)
+        return Proposal(y, note, memory, calls + correction_calls + response.oracle_calls)

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from mpfl.arrays import Array, to_numpy
-from mpfl.methods import sensitivity
+from mpfl.methods import approach, sensitivity
 from mpfl.methods.minimiser import Problem, Solution, evaluate, minimise
 from mpfl.methods.sensitivity import Sensitivity
 from mpfl.model import randomness
+from mpfl.model.constraints import Box
 from mpfl.model.derivatives import SAMPLE
 from mpfl.model.group import Group
 from mpfl.model.program import Shared
@@ -65,20 +66,28 @@ class Responder:
         whole, sketched = (np.asarray(evaluate(group, x, others)[1]) for group in (self.whole, self.sketch))
         return whole - sketched, len(x) * (self.samples + self.sketch.samples)
 
-    def minimise(self, problem: Problem) -> tuple[Solution, int]:
-        """The solution on the sketch, and its cost in oracle calls."""
+    def minimise(self, problem: Problem) -> tuple[Solution, np.ndarray]:
+        """The solution on the sketch, and each member's oracle calls."""
         solution = to_numpy(minimise(self.sketch, problem))
-        return solution, int(solution.evaluations.sum()) * self._sketch_samples
+        return solution, solution.evaluations * self._sketch_samples
+
+    def approach(self, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+        """A rough solution that depends little on the metric, and each member's oracle calls."""
+        if not isinstance(self.sketch.constraint, Box | None):
+            solution, calls = self.minimise(problem)
+            return solution.y, calls
+        calls = np.full(len(self.index), approach.STEPS * self._sketch_samples)
+        return np.asarray(approach.approach(self.sketch, problem)), calls
 
     def measure(
         self, x: np.ndarray, others: np.ndarray, scales: tuple[np.ndarray, np.ndarray] | None
-    ) -> tuple[Sensitivity, int]:
-        """The sensitivities at `x`, and their cost in oracle calls."""
+    ) -> tuple[Sensitivity, np.ndarray]:
+        """The sensitivities at `x`, and each member's oracle calls."""
         scale, others_scale = scales or (np.ones_like(x), np.ones_like(others))
         streams = randomness.derive(0, randomness.Purpose.PROBES, self.index)
         found = to_numpy(sensitivity.measure(self.sketch, x, others, scale, others_scale, streams))
         products = 3 * sensitivity.probe_count(x.shape[1] + others.shape[1])
-        return sensitivity.fill_gaps(found, x, scale), len(x) * (1 + products) * self._sketch_samples
+        return sensitivity.fill_gaps(found, x, scale), np.full(len(x), (1 + products) * self._sketch_samples)
 
 
 def on_a_table(group: Group, seed: np.uint64, purpose: randomness.Purpose, draws: int) -> Group:
