@@ -1,9 +1,9 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Writing files so that neither a crash nor another writer leaves them in part."""
 
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,3 +20,16 @@ def atomic_write(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool) -> Iterator[None]:
+    """Be alone in holding `path`, or else `wait` or raise `TimeoutError`. The lock ends with its process."""
+    from filelock import FileLock
+
+    with FileLock(path, blocking=wait, thread_local=False):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()  # while it is held, so that nobody can have taken it in between

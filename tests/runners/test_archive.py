@@ -3,6 +3,8 @@
 import errno
 import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import jax
@@ -13,6 +15,7 @@ import mpfl
 from mpfl.runners import archive
 from mpfl.runners.local import LocalRunner
 from mpfl.runners.solve import plan
+from tests.runners.grpc.federation import Federation
 from tests.runners.grpc.games import assert_same_run, trio
 
 METHOD = mpfl.c_pearl_sgd(0.05, 5, 4, mpfl.TopK(1))
@@ -60,6 +63,32 @@ def test_a_read_only_folder_is_refused_before_any_round(tmp_path, monkeypatch):
     monkeypatch.setattr(archive.tempfile, "TemporaryFile", refuse)
     with pytest.raises(mpfl.InputError, match=r"cannot keep checkpoints in .*: Read-only file system"):
         plan(trio().roster, checkpoint=tmp_path).checkpoints("local")
+
+
+def test_a_folder_serves_one_run_at_a_time(tmp_path):
+    federation, folder = Federation(tmp_path, trio()), tmp_path / "run"
+    with federation.coordinator(checkpoint=folder):
+        for _ in range(2):  # a refusal leaves the lock in place
+            with pytest.raises(mpfl.InputError, match=r"another run is using the checkpoints in .*run"):
+                saving_each_round(folder)
+    assert saving_each_round(folder).rounds == 6
+
+
+def test_a_killed_run_leaves_its_folder_free(tmp_path):
+    script = (
+        "import sys, mpfl, numpy\n"
+        "from mpfl.runners.job import Job\n"
+        "Job.drive = lambda *_: (print(flush=True), sys.stdin.read())\n"
+        "mpfl.solve(mpfl.Game([mpfl.Player(lambda x, *_: x @ x, numpy.ones(1))]), checkpoint=sys.argv[1])"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as run:
+        assert run.stdout.readline()
+        with pytest.raises(mpfl.InputError, match="another run is using"):
+            saving_each_round(tmp_path)
+        run.kill()
+    assert saving_each_round(tmp_path).rounds == 6
 
 
 def test_a_folder_that_is_deleted_while_a_player_waits_is_made_again(tmp_path):

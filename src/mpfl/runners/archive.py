@@ -3,14 +3,14 @@
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from mpfl.errors import InputError, MpflError
-from mpfl.files import atomic_write
+from mpfl.files import atomic_write, locked
 from mpfl.rounds.snapshot import Snapshot
 
 FORMAT_VERSION = 1
@@ -54,6 +54,21 @@ def prepare(folder: Path) -> None:
     """Learn before a run, and not at its first checkpoint, whether one can be written."""
     with _writing_to(folder):
         tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def reserved(folder: Path | None) -> Iterator[None]:
+    """Keep other runs out of a folder of checkpoints, if there is one."""
+    with ExitStack() as stack:
+        if folder is not None:
+            with _writing_to(folder):
+                try:
+                    stack.enter_context(locked(folder / ".checkpoints.lock", wait=False))
+                except TimeoutError:
+                    raise InputError(
+                        f"another run is using the checkpoints in {folder}. Let it end, or choose another folder"
+                    ) from None
+        yield
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from mpfl.rounds.result import Result
 from mpfl.rounds.run import Limits, Run
 from mpfl.rounds.server import Server
 from mpfl.rounds.snapshot import StateLost
+from mpfl.runners.archive import reserved
 from mpfl.runners.checkpoints import DEFAULT_SECONDS, Checkpoints
 from mpfl.runners.description import describe_game, digest
 from mpfl.runners.watch import watching
@@ -69,19 +70,22 @@ class Job:
             "runner": runner,
         }
 
-    def checkpoints(self, runner: str, terms: Mapping[str, Any] | None = None) -> Checkpoints | None:
-        """The checkpoints that `checkpoint` asks for.
+    def checkpoints(self, runner: str) -> Checkpoints | None:
+        """The checkpoints that `checkpoint` asks for, in a folder that the caller has `reserved`.
 
-        `runner` says how the players are spread over processes, and `terms` are as in `describe_game`.
+        `runner` says how the players are spread over processes.
         """
-        return None if self.checkpoint is None else self._checkpoints(self.checkpoint, runner, terms)
+        return None if self.checkpoint is None else self._checkpoints(self.checkpoint, runner, None)
 
     @contextmanager
     def recovery(
         self, runner: str, terms: Mapping[str, Any] | None = None, scratch: Path | None = None
     ) -> Iterator[Checkpoints]:
-        """The same for players who can crash on their own, and so need checkpoints: if only temporary ones."""
-        with ExitStack() as stack:
+        """The same, reserved, for players who can crash on their own and so need some: if only temporary ones.
+
+        `terms` are as in `describe_game`.
+        """
+        with reserved(self.checkpoint), ExitStack() as stack:
             folder = self.checkpoint or Path(stack.enter_context(TemporaryDirectory(prefix="mpfl-", dir=scratch)))
             checkpoints = self._checkpoints(folder, runner, terms)
             checkpoints.require_same_run()

@@ -14,6 +14,7 @@ from mpfl.rounds.result import Result
 from mpfl.rounds.round import ServerSetup, ServerState, SiteSetup, SiteState, commit, propose
 from mpfl.rounds.server import Gauge, Server, combine_and_gauge
 from mpfl.rounds.site import Site
+from mpfl.runners.archive import reserved
 from mpfl.runners.job import Job, Runner
 
 _LONGEST_CHUNK = 4096
@@ -35,7 +36,8 @@ class LocalRunner(Runner):
         server, everyone = job.server(), range(len(game.players))
         site = Site(job.roster, job.method, everyone, game.players, public_seed=job.seed, private_seed=job.seed)
         engine = CompiledEngine(server, site, self.chunk_size) if job.method.traceable else Engine(server, site)
-        return job.drive(engine, "local", job.checkpoints("local"))
+        with reserved(job.checkpoint):
+            return job.drive(engine, "local", job.checkpoints("local"))
 
 
 class CompiledEngine(Engine):
