@@ -48,6 +48,18 @@ def test_json_is_alone_on_standard_output_and_compiled_code_is_kept_privately(tm
 
 
 @linux_only
+def test_a_full_cache_drops_the_program_that_was_used_least_recently(tmp_path):
+    folder = tmp_path / "mpfl/compiled"
+    folder.mkdir(parents=True)
+    for name in ("old", "recent"):
+        (folder / f"{name}-cache").write_bytes(bytes(16 << 20))
+    (folder / "recent-atime").write_bytes((1).to_bytes(8, "little"))  # the other's writer was killed before this
+    script = "from mpfl.cli.app import keep_compiled_code as keep; keep(); import jax; jax.jit(lambda x: x + 1)(1)"
+    assert python("-c", script, cache=tmp_path).stderr.count("Warning") == 0
+    assert {path.name.split("-")[0] for path in folder.glob("*-cache")} == {"recent", "jit__lambda"}
+
+
+@linux_only
 def test_a_cache_that_cannot_be_made_is_done_without(tmp_path):
     (tmp_path / "file").touch()
     with mock.patch.dict(os.environ, {"XDG_CACHE_HOME": str(tmp_path / "file")}, clear=True):

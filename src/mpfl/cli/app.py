@@ -13,6 +13,8 @@ from mpfl.cli import federation, init, research, solve
 from mpfl.errors import InputError, MpflError
 from mpfl.games.text import printable
 
+_CACHE_BYTES = 32 << 20  # about 1,000 programs. JAX reads the age of each whenever it adds one
+
 
 class _PlainErrors(TyperGroup):
     """Shows an error that users are meant to read as one line."""
@@ -67,7 +69,12 @@ def keep_compiled_code() -> None:
             if hasattr(os, "getuid") and folder.stat().st_uid != os.getuid():
                 return
             folder.chmod(0o700)
+            # A killed run may leave a program without its time of use, and JAX would then never add another.
+            names = {path.name for path in folder.iterdir()}
+            for name in {name.replace("-cache", "-atime") for name in names} - names:
+                (folder / name).touch()
         except OSError:
             return  # with a read-only home, each run compiles again
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
