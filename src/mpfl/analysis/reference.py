@@ -1,7 +1,5 @@
 """The equilibrium that errors are measured from."""
 
-from collections.abc import Sequence
-
 import jax
 import numpy as np
 
@@ -47,11 +45,6 @@ def locate(game: Game, operator: Operator) -> np.ndarray:
     if result.status is Status.SAMPLING_NOISE or (result.check is not None and result.check.passed):
         return game.roster.ravel(result.x)
     raise NoEquilibrium(f"found no equilibrium to measure from: {result.message.rstrip('.')}")
-
-
-def strategies_of(reference: Result | Sequence[PyTree]) -> Sequence[PyTree]:
-    """A reference as a list like `result.x`."""
-    return reference.x if isinstance(reference, Result) else reference
 
 
 def unless_interrupted(result: Result) -> Result:

@@ -103,21 +103,26 @@ def plan(
         raise InputError('step_size="theory" needs the whole game: give the number that `mpfl analyze` prints')
     if max_rounds is None:
         max_rounds = 2**62 if max_bits is not None else 10_000 if getattr(method, "server", None) else 100_000
-    if isinstance(start, Result):
-        by_name = dict(zip(start.names, start.x, strict=True))
-        if missing := [name for name in roster.names if name not in by_name]:
-            raise InputError(f"the result to start from has no player {missing[0]!r}")
-        start = [by_name[name] for name in roster.names]
     return Job(
         roster,
         method,
         Limits(tol, max_rounds, max_bits),
         seed,
         None if reference is None else roster.ravel(reference, "the reference"),
-        None if start is None else roster.ravel(start, "the start"),
+        None if start is None else roster.ravel(strategies_of(start, roster, "to start from"), "the start"),
         None if checkpoint is None else Path(checkpoint),
         progress,
     )
+
+
+def strategies_of(point: Result | Sequence[PyTree], roster: Roster, purpose: str) -> Sequence[PyTree]:
+    """A point as a list like `result.x`. A result's players are matched by name, and `purpose` is for the error."""
+    if not isinstance(point, Result):
+        return point
+    by_name = dict(zip(point.names, point.x, strict=True))
+    if missing := [name for name in roster.names if name not in by_name]:
+        raise InputError(f"the result {purpose} has no player {missing[0]!r}")
+    return [by_name[name] for name in roster.names]
 
 
 def conclude(result: Result, throw: bool) -> Result:

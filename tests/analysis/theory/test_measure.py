@@ -123,6 +123,12 @@ def test_a_result_serves_as_the_reference():
     assert constants(game, mpfl.solve(game)).distance == pytest.approx(4, rel=1e-5)
 
 
+def test_a_results_players_are_matched_by_name():
+    players = [mpfl.Player(lambda x, *_, at=at: (x[0] - at) ** 2, np.array([at]), name=str(at)) for at in (1.0, 5.0)]
+    result = mpfl.solve(mpfl.Game(players[::-1]))
+    assert constants(mpfl.Game(players), result).distance == pytest.approx(0, abs=1e-6)
+
+
 @pytest.mark.parametrize("measure", [constants, equilibrium])
 def test_what_is_not_a_game_is_refused(measure):
     with pytest.raises(mpfl.InputError, match="needs a Game, not a function"):

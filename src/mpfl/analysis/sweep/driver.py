@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from mpfl.analysis.reference import NoEquilibrium, equilibrium, strategies_of
+from mpfl.analysis.reference import NoEquilibrium, equilibrium
 from mpfl.analysis.sweep.fingerprint import fingerprints
 from mpfl.analysis.sweep.grid import Methods, list_seeds, list_settings, resolve
 from mpfl.analysis.sweep.outcome import Series, Sweep
@@ -26,6 +26,7 @@ from mpfl.methods.gradient_steps import StepSize
 from mpfl.model.game import Game
 from mpfl.rounds.result import Result
 from mpfl.rounds.run import Limits
+from mpfl.runners.solve import strategies_of
 
 Map = Callable[[Callable[[Any, Any], Any], Any, Sequence[Any]], Generator[tuple[int, Any], None, None]]
 """(function, shared, items) → each item's index and `function(shared, item)`, in any order."""
@@ -83,9 +84,10 @@ def sweep(
     store = None if checkpoint is None else Store(Path(checkpoint))
 
     try:
-        reference = equilibrium(game) if reference is None else strategies_of(reference)
+        reference = equilibrium(game) if reference is None else reference
     except NoEquilibrium as error:
         raise InputError(f"{error}. To measure errors from a point that you know, give one as the reference") from None
+    reference = strategies_of(reference, game.roster, "to measure from")
     settings = resolve(settings, game, reference)
     budget = None if max_rounds is None else int(max_rounds), None if max_bits is None else int(max_bits)
     terms = Terms(game, reference, *budget, thin, Rerunner() if runner == "local" else "local")

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from mpfl.analysis.operator import Operator
-from mpfl.analysis.reference import NEGLIGIBLE_MONOTONICITY, locate, strategies_of
+from mpfl.analysis.reference import NEGLIGIBLE_MONOTONICITY, locate
 from mpfl.analysis.theory import monotonicity
 from mpfl.analysis.theory.bounds import Constants
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.model.game import Game
 from mpfl.rounds.result import Result
+from mpfl.runners.solve import strategies_of
 
 _RANDOM_POINTS = 5
 _ASCENT_STEPS = 30
@@ -44,7 +45,7 @@ def constants(game: Game, reference: Result | Sequence[PyTree] | None = None) ->
             if reference is None:
                 centre = locate(game, operator)
             else:
-                centre = game.roster.ravel(strategies_of(reference), "the reference")
+                centre = game.roster.ravel(strategies_of(reference, game.roster, "to measure from"), "the reference")
             distance = float(np.linalg.norm(points[0] - centre))
             if not operator.affine:
                 points, mu, ell = _worst_monotonicity(operator, points + _around(operator, centre, points[0]))
