@@ -100,6 +100,12 @@ def test_a_row_of_totals_is_not_taken_for_a_sample():
         personalized(sites={"a": site, "b": site}, ignore=["id"], **LINEAR)
 
 
+def test_subtotals_are_not_taken_for_a_category():
+    site = {"id": ["a", "Subtotal", "b", "Subtotal"], "age": [30, 30, 50, 50], "y": [1, 1, 2, 2]}
+    with pytest.raises(mpfl.InputError, match="row 2, column 'id': 'Subtotal' looks like a row of totals"):
+        personalized(sites={"a": site, "b": site}, ignore=["id"], **LINEAR)
+
+
 def test_a_table_may_start_in_any_column_and_a_mean_is_no_sample(tmp_path):
     path, keys = tmp_path / "a.csv", LINEAR | {"ignore": ["surgery"]}
     path.write_text(",,surgery,age,y\n,,total,30,1\n,,total,50,2\n")

@@ -88,11 +88,14 @@ class Table:
         return names
 
     def refuse_totals(self, column: str) -> None:
-        """Refuse a row that this column labels as a sum or a mean of the others. A label that recurs is a category."""
+        """Refuse a row that this column labels as a sum or a mean of the others.
+
+        A label that recurs is a name or a category, unless it is a subtotal.
+        """
         cells = self.cells(column)
         labels = [str(cell).lower().rstrip(": ") for cell in cells]
         for label, count in Counter(label for label in labels if label in _TOTALS).items():
-            if count == 1 and len(self) > 1:
+            if (count == 1 or label.startswith("sub")) and len(self) > 1:
                 index = labels.index(label)
                 self.refuse(index, column, f"{cells[index]!r} looks like a row of totals. Delete or rename it.")
 
