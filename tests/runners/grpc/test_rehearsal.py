@@ -101,7 +101,10 @@ def test_too_many_players_are_refused_at_once():
 
 
 def test_no_player_outlives_a_killed_launcher(tmp_path):
+    tester = os.getpid()
+
     def load():
+        assert os.getpid() != tester  # or this would kill whatever started the tests
         (tmp_path / "pid").write_text(str(os.getpid()))
         os.kill(os.getppid(), signal.SIGKILL)
         return np.ones((2, 1))
