@@ -104,6 +104,19 @@ def test_a_python_file_gives_its_game_by_convention_or_by_name(script):
     assert load_player(script("game = make"), "player-1").name == "player-1"
 
 
+def test_a_roster_keeps_its_shared_constraint(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "capped.py").write_text(
+        "import mpfl, numpy as np, scipy.optimize\n"
+        "cap = scipy.optimize.LinearConstraint([[1, 1]], ub=2)\n"
+        "roster = mpfl.Roster({'3': np.zeros(1), '5': np.zeros(1)}, shared=cap)\n"
+        "player = lambda name: mpfl.Player(lambda x, *_: (x[0] - int(name)) ** 2, np.zeros(1), name=name)"
+    )
+    result = mpfl.solve(load(tmp_path / "capped.py").game)
+    # Each gives up 3, at a price of 6.
+    assert [*result.x[0], *result.x[1], *result.multipliers] == pytest.approx([0, 2, 6], abs=1e-5)
+
+
 def test_a_python_file_may_import_its_neighbours_and_summarise(script, tmp_path):
     (tmp_path / "beside_the_game.py").write_text("PLAYERS = 3")
     lines = "from beside_the_game import PLAYERS\ngame = make(PLAYERS)\nsummary = lambda result: {'n': len(result.x)}"

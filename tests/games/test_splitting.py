@@ -2,11 +2,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mpfl
 from mpfl.games import load, load_player, load_roster, load_terms, own_sheets, split
-from tests.games.samples import template
+from mpfl.games.catalog import open_source
+from mpfl.runners.description import describe_game, difference
+from tests.games.samples import load_table, template
 
 IN_PARTS = """\
 from pathlib import Path
@@ -85,6 +88,41 @@ def test_each_party_gets_its_own_part_and_nothing_else(tmp_path, kind):
             load_player(party, second.name)
         with pytest.raises(mpfl.InputError):
             load(party)
+
+
+@pytest.mark.parametrize(("kind", "table"), [(kind, planted[0]) for kind, planted in PLANTED.items()])
+def test_a_player_is_told_what_was_left_out_of_its_table(tmp_path, kind, table):
+    spec = whole_game(kind, tmp_path / "whole")
+    spec.with_name(table).write_text("An export\n" + spec.with_name(table).read_text())
+    whole = load(spec)
+    _, notes = open_source(spec, {}).build_player(whole.game.players[0].name)
+    assert notes == whole.notes
+    assert [table in note and "took 1 row above the header" in note for note in notes] == [True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "table", "named"),
+    [("cournot", "load.csv", "load.digest"), ("charging", "base_load.csv", "base_load.05:00")],
+)
+def test_parties_must_hold_the_same_load_in_whatever_form(tmp_path, kind, table, named):
+    spec = whole_game(kind, tmp_path / "whole")
+    days, keys = np.random.default_rng(0).uniform(10, 20, (7, 24)).round(3), spec.read_text()
+
+    def described(name, write, days=days):
+        write(pd.DataFrame(load_table(days)), spec.with_name(name))
+        spec.write_text(keys.replace(f'"{table}"', f'"{name}"'))
+        return describe_game(load_roster(spec), load_terms(spec))
+
+    agreed = described("plain.csv", lambda frame, path: frame.to_csv(path, index=False))
+    coordinator = split(spec, tmp_path / "parts").coordinator
+    assert describe_game(load_roster(coordinator), load_terms(coordinator)) == agreed
+    assert described("book.xlsx", lambda frame, path: frame.to_excel(path, index=False)) == agreed
+    assert described("german.csv", lambda frame, path: frame[::-1].to_csv(path, sep=";", decimal=",")) == agreed
+    # A spreadsheet keeps 15 digits.
+    assert described("rounded.csv", pd.DataFrame.to_csv, days * (1 + 2e-15))["terms"] == agreed["terms"]
+
+    days[3, 5] += 0.001
+    assert difference(agreed, described("other.csv", pd.DataFrame.to_csv), ("", "")).startswith(f"terms.{named} is")
 
 
 def test_an_owner_may_list_its_units_in_another_order_than_the_roster(tmp_path):

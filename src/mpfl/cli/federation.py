@@ -146,11 +146,13 @@ def join(
     compute_inline()
     with output.stdout_kept_clean(as_json), _logging_to_stderr():
         name, source = Identity(credentials).name, open_source(game, {})
+        player, notes = source.build_player(name)
+        output.print_notes(notes)
         if out:
             output.prepare_folder(out)
         outcome = join_federation(
             source.build_roster(),
-            source.build_player(name),
+            player,
             address,
             credentials=credentials,
             terms=source.terms(),

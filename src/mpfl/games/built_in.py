@@ -33,8 +33,8 @@ class BuiltIn(Source):
     def build_roster(self) -> Roster:
         return self.game.roster
 
-    def build_player(self, name: str) -> Player:
-        return player_named(self.game, name)
+    def build_player(self, name: str) -> tuple[Player, list[str]]:
+        return player_named(self.game, name), []
 
     def shares(self) -> tuple[Share, dict[str, Share]]:
         return lambda _: self.name, dict.fromkeys(self.game.roster.names, lambda _: self.name)

@@ -49,7 +49,7 @@ def load_terms(spec: Spec) -> dict[str, Any]:
 
 def load_player(spec: Spec, name: str) -> Player:
     """One player, for which no other player's files are needed."""
-    return open_source(spec, {}).build_player(name)
+    return open_source(spec, {}).build_player(name)[0]
 
 
 def own_sheets(spec: Spec, name: str, strategy: Any) -> list[Sheet]:

@@ -104,18 +104,25 @@ class GameFile(BaseModel, Source):
             raise InputError(f"{self._place}: {place} has nothing for {some(absent)}.{suggest(absent[0], present)}")
 
     def inputs(self) -> list[Path]:
-        """The tables that the file names."""
         values = [value for _, value in self]
         values += [table for value in values if isinstance(value, dict) for table in value.values()]
         return [value.path for value in values if isinstance(value, TableSpec)]
 
     @abstractmethod
+    def public_keys(self) -> dict[str, Any]:
+        """The settings that stand in every party's file, other than tables and the roster."""
+
+    def terms(self) -> dict[str, Any]:
+        return {"game": self.family, **self.public_keys()}
+
+    @abstractmethod
     def parts(self) -> tuple[Part, dict[str, Part]]:
-        """What is public beyond `terms`, and what is each player's own."""
+        """What is public beyond `public_keys`, and what is each player's own."""
 
     def shares(self) -> tuple[Share, dict[str, Share]]:
         public, own = self.parts()
-        public = Part({"version": FORMAT_VERSION, **self.terms(), **public.keys}, public.sheets)
+        keys = {"version": FORMAT_VERSION, "game": self.family, **self.public_keys(), **public.keys}
+        public = Part(keys, public.sheets)
         players: dict[str, Share] = {name: partial(_write, public, part) for name, part in own.items()}
         return partial(_write, public, Part({}, [])), players
 

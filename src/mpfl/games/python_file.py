@@ -43,11 +43,11 @@ class PythonFile(Source):
     def build_roster(self) -> Roster:
         return self._value("roster", Roster) if self.in_parts else self._game().roster
 
-    def build_player(self, name: str) -> Player:
+    def build_player(self, name: str) -> tuple[Player, list[str]]:
         if not self.in_parts:
-            return player_named(self._game(), name)
+            return player_named(self._game(), name), []
         require_player(name, self.build_roster().names)
-        return self._player(name)
+        return self._player(name), []
 
     def shares(self) -> tuple[Share, dict[str, Share]]:
         if not self.in_parts:
@@ -68,7 +68,7 @@ class PythonFile(Source):
             raise InputError(f"{self.path} has no function `game` to take {some(list(self.arguments))}.")
         if self.in_parts:
             roster = self.build_roster()
-            return Game([self._player(name) for name in roster.names], roster.observe, roster.shared)
+            return Game([self._player(name) for name in roster.names], roster.observe, _shared_of(roster))
         games = [name for name, value in self.defined.items() if isinstance(value, Game)]
         if len(games) != 1:
             found = f"defines the games {some(games)}" if games else "defines no `game`"
@@ -115,6 +115,15 @@ class PythonFile(Source):
             expected = (kind[0] if isinstance(kind, tuple) else kind).__name__
             raise InputError(f"{self.path}: `{name}` gives a {type(value).__name__}, where a {expected} is needed.")
         return value
+
+
+def _shared_of(roster: Roster) -> Any:
+    """The roster's shared constraints in the form that `Game` takes."""
+    if roster.shared is None:
+        return None
+    from scipy.optimize import LinearConstraint
+
+    return LinearConstraint(roster.shared.matrix, roster.shared.lower, roster.shared.upper)
 
 
 def _run(path: Path) -> dict[str, Any]:

@@ -45,8 +45,8 @@ class Source(ABC):
         """The public description, from no player's private data."""
 
     @abstractmethod
-    def build_player(self, name: str) -> Player:
-        """One player, from its own data alone."""
+    def build_player(self, name: str) -> tuple[Player, list[str]]:
+        """One player, from its own data alone, and what was left out or assumed in reading that."""
 
     @abstractmethod
     def shares(self) -> tuple[Share, dict[str, Share]]:
@@ -55,6 +55,10 @@ class Source(ABC):
     def terms(self) -> dict[str, Any]:
         """The settings beyond the roster on which all parties must agree, as JSON values."""
         return {}
+
+    def inputs(self) -> list[Path]:
+        """The tables that the description names."""
+        return []
 
     def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
         """One player's strategy as tables, from its own data alone."""

@@ -12,7 +12,7 @@ from mpfl.games.fleet.vehicles import Vehicles, read_vehicles
 from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part, Positive
 from mpfl.games.source import LoadedGame, require_player
 from mpfl.games.summary import Sheet
-from mpfl.games.tables.hourly import HOUR_LABELS, HOURS, hourly_sheet, read_hourly_load
+from mpfl.games.tables.hourly import HOUR_LABELS, HOURS, as_compared, hourly_sheet, read_hourly_load
 from mpfl.games.tables.spec import TableSpec
 from mpfl.games.text import counted
 from mpfl.model.game import Game
@@ -47,13 +47,18 @@ class FleetFile(GameFile):
         names = self.roster or self._vehicles(None).names
         return Roster(dict.fromkeys(names, np.zeros(HOURS)), Sum(), self._feeder()[0].constraint(len(names)))
 
-    def build_player(self, name: str) -> Player:
+    def build_player(self, name: str) -> tuple[Player, list[str]]:
         if self.roster:
             require_player(name, self.roster)
-        return drivers(self._vehicles([name]), self._feeder()[0], self.wear)[0]
+        vehicles, (feeder, notes) = self._vehicles([name]), self._feeder()
+        return drivers(vehicles, feeder, self.wear)[0], vehicles.notes + notes
+
+    def public_keys(self) -> dict[str, Any]:
+        return self.model_dump(include={"base_price", "price_slope", "wear", "feeder_limit"})
 
     def terms(self) -> dict[str, Any]:
-        return {"game": self.family, **self.model_dump(include={"base_price", "price_slope", "wear", "feeder_limit"})}
+        by_hour = map(str, as_compared(self._feeder()[0].base_load))
+        return super().terms() | {"base_load": dict(zip(HOUR_LABELS, map(float, by_hour), strict=True))}
 
     def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
         return [schedule_sheet([name], np.array([strategy]))]
@@ -92,7 +97,8 @@ class FleetFile(GameFile):
 
     def _feeder(self) -> tuple[Feeder, list[str]]:
         load = read_hourly_load(self.base_load, positive=False)
-        base, days = load.values.mean(axis=0), len(load.values)
+        # Sorted, so that parties who list the days in different orders get the same mean to the last bit.
+        base, days = np.sort(load.values, axis=0).mean(axis=0), len(load.values)
         if self.feeder_limit is not None and base.max() > self.feeder_limit:
             peak = f"the base load alone is {base.max():g} at {HOUR_LABELS[base.argmax()]}"
             raise InputError(f"{self._place}: {peak}, above feeder_limit = {self.feeder_limit:g}.")

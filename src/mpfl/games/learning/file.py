@@ -49,30 +49,24 @@ class LearningFile(GameFile):
         }
 
     def build(self) -> LoadedGame:
-        features, samples, notes = self._read(self._names())
-        study = self._study(features, samples)
-        for name, training in study.training.items():
-            if constant := [feature for feature, same in zip(features, training.constant, strict=True) if same]:
-                notes.append(f"Site {name!r} has one value only for {some(constant)}: the saved coefficient is 0.")
-            if self.task == "logistic" and not self.ridge and np.ptp(training.target) == 0:
-                notes.append(f"Site {name!r} has one outcome only, so alone it has no best model. Set ridge above 0.")
-        game = Game([self._site(name, study) for name in samples], Mean())
-        sizes = f"{counted(len(samples), 'site')}, {counted(len(features), 'feature')}"
+        study, notes = self._study(self._names())
+        game = Game([self._site(name, study) for name in study.training], Mean())
+        sizes = f"{counted(len(study.training), 'site')}, {counted(len(study.features), 'feature')}"
         description = f"Personalised {self.task} regression of {self.target}: {sizes}"
         return LoadedGame(game, description, lambda result: study.summarize(result.x), notes, self.inputs())
 
     def build_roster(self) -> Roster:
         return Roster(dict.fromkeys(self._names(), np.zeros(len(self._features()) + 1)), Mean())
 
-    def build_player(self, name: str) -> Player:
-        return self._site(name, self._own_study(name))
+    def build_player(self, name: str) -> tuple[Player, list[str]]:
+        study, notes = self._study([name])
+        return self._site(name, study), notes
 
-    def terms(self) -> dict[str, Any]:
-        agreed = self.model_dump(include={"task", "target", "coupling", "ridge"})
-        return {"game": self.family, **agreed, "features": self._features()}
+    def public_keys(self) -> dict[str, Any]:
+        return self.model_dump(include={"task", "target", "coupling", "ridge"}) | {"features": self._features()}
 
     def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
-        return self._own_study(name).summarize([strategy]).sheets
+        return self._study([name])[0].summarize([strategy]).sheets
 
     def parts(self) -> tuple[Part, dict[str, Part]]:
         features, samples, _ = self._read(self._names())
@@ -113,14 +107,17 @@ class LearningFile(GameFile):
                 raise InputError(f"{table.place} has one row, so none can be held out.")
         return features, dict(zip(names, samples, strict=True)), [note for table in tables for note in table.notes]
 
-    def _study(self, features: list[str], samples: dict[str, Samples]) -> Study:
+    def _study(self, names: list[str]) -> tuple[Study, list[str]]:
+        features, samples, notes = self._read(names)
         training, held_out = dict(samples), {}
         for name, rows in samples.items() if self.holdout else ():
             training[name], held_out[name] = rows.hold_out(self.holdout, self.holdout_seed)
-        return Study(self.task, self.ridge, features, training, held_out)
-
-    def _own_study(self, name: str) -> Study:
-        return self._study(*self._read([name])[:2])
+        for name, rows in training.items():
+            if constant := [feature for feature, same in zip(features, rows.constant, strict=True) if same]:
+                notes.append(f"Site {name!r} has one value only for {some(constant)}: the saved coefficient is 0.")
+            if self.task == "logistic" and not self.ridge and np.ptp(rows.target) == 0:
+                notes.append(f"Site {name!r} has one outcome only, so alone it has no best model. Set ridge above 0.")
+        return Study(self.task, self.ridge, features, training, held_out), notes
 
     def _site(self, name: str, study: Study) -> Player:
         return site(name, study.training[name], self.task, self.ridge, self.coupling)

@@ -13,21 +13,22 @@ from mpfl.games.market.outcome import dispatch_sheet, summarize
 from mpfl.games.market.units import Grouping, Ownership, Units, read_ownership, read_units
 from mpfl.games.source import LoadedGame, require_player
 from mpfl.games.summary import Sheet
-from mpfl.games.tables.hourly import HOURS, HourlyLoad, hourly_sheet, read_hourly_load
+from mpfl.games.tables.hourly import HOURS, HourlyLoad, as_compared, hourly_sheet, read_hourly_load
 from mpfl.games.tables.spec import TableSpec
 from mpfl.games.text import counted, some
 from mpfl.model.game import Game
 from mpfl.model.player import Player
 from mpfl.model.roster import Roster
+from mpfl.runners.description import digest
 
 
 class MarketFile(GameFile):
-    """Costs, capacities and load are the owners' own. Who owns which unit, and what it emits, is public."""
+    """Costs and capacities are the owners' own. The load, who owns which unit, and what it emits are public."""
 
     family = "cournot"
 
     generators: TableSpec | None = None
-    load: TableSpec | None = None
+    load: TableSpec
     reference_price: Positive
     elasticity: Positive
     emissions_cap: NotNegative | None = None
@@ -49,11 +50,16 @@ class MarketFile(GameFile):
         strategies = {name: np.zeros((len(own), HOURS)) for name, own in units.by_owner().items()}
         return Roster(strategies, OBSERVE, self._shared(units))
 
-    def build_player(self, name: str) -> Player:
-        return owner(name, self._units(name), self._demand(self._load()))
+    def build_player(self, name: str) -> tuple[Player, list[str]]:
+        units, load = self._units(name), self._load()
+        return owner(name, units, self._demand(load)), units.notes + load.notes
+
+    def public_keys(self) -> dict[str, Any]:
+        return self.model_dump(include={"reference_price", "elasticity", "emissions_cap"})
 
     def terms(self) -> dict[str, Any]:
-        return {"game": self.family, **self.model_dump(include={"reference_price", "elasticity", "emissions_cap"})}
+        days = sorted(as_compared(self._load().values).tolist())  # their order does not change the game
+        return super().terms() | {"load": {"days": len(days), "digest": digest(days)}}
 
     def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
         return [dispatch_sheet(self._units(name), strategy)]
@@ -61,12 +67,12 @@ class MarketFile(GameFile):
     def parts(self) -> tuple[Part, dict[str, Part]]:
         units, load = self._units(), hourly_sheet("load", self._load().values)
         public = Ownership(units.owner, units.unit, None if self.emissions_cap is None else units.emissions)
-        keys = {"generators": "generators.csv", "load": load.file_name}
-        own = {name: Part(keys, [units.take(own).sheet("generators"), load]) for name, own in units.by_owner().items()}
-        return Part({"roster": "roster.csv"}, [public.sheet("roster")]), own
+        keys = {"generators": "generators.csv"}
+        own = {name: Part(keys, [units.take(own).sheet("generators")]) for name, own in units.by_owner().items()}
+        return Part({"roster": "roster.csv", "load": load.file_name}, [public.sheet("roster"), load]), own
 
     def _load(self) -> HourlyLoad:
-        return read_hourly_load(self.needed("load", self.load), positive=True)
+        return read_hourly_load(self.load, positive=True)
 
     def _demand(self, load: HourlyLoad) -> Demand:
         return Demand.through(load.values, self.reference_price, self.elasticity)

@@ -84,6 +84,11 @@ def hourly_sheet(name: str, load: np.ndarray) -> Sheet:
     return Sheet(name, "Load", ["day", "hour", "load"], [days + 1, hours, load.ravel()])
 
 
+def as_compared(load: np.ndarray) -> np.ndarray:
+    """To the digits on which two parties' copies must agree. Spreadsheets and Parquet files may not keep the rest."""
+    return load.astype(np.float32)
+
+
 def _days_and_hours(table: Table, column: str) -> tuple[list[str], np.ndarray]:
     texts = table.texts(column)
     if not (table.spec.time_zone or _TIMESTAMP.fullmatch(texts[0])):
