@@ -1,11 +1,12 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mpfl
-from mpfl.analysis.folder import RECORD, saving
+from mpfl.analysis.folder import RECORD, Destination
 from mpfl.analysis.results import FILES
 from mpfl.cli.output import summarize_and_save
 from mpfl.games import LoadedGame, Sheet, Summary
@@ -14,8 +15,8 @@ from tests.games.samples import result_at
 RESULT = result_at([np.ones(1)], ["a"])
 
 
-def save(folder, text, *names, **options):
-    with saving(folder, **options) as draft:
+def save(folder, text, *names, output="result", inputs=()):
+    with Destination(folder, output, inputs).saving() as draft:
         for name in names:
             (draft / name).write_text(text)
 
@@ -75,6 +76,29 @@ def test_a_crash_while_files_are_swapped_does_not_block_the_next_run(tmp_path, m
 def test_the_record_reaches_no_file_outside_its_folder(tmp_path):
     save(tmp_path, "mine", "a")
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / RECORD).write_text(json.dumps({"../a": json.loads((tmp_path / RECORD).read_text())["a"]}))
+    digests = json.loads((tmp_path / RECORD).read_text())["result"]["a"]
+    (tmp_path / "out" / RECORD).write_text(json.dumps({"result": {"../a": digests}}))
     save(tmp_path / "out", "new", "b")
     assert (tmp_path / "a").read_text() == "mine"
+
+
+def test_one_output_neither_removes_nor_replaces_anothers_files(tmp_path):
+    save(tmp_path, "solved", "a", "b")
+    with pytest.raises(mpfl.InputError, match=r"Cannot save b in .*: b belongs to the saved result"):
+        Destination(tmp_path, "comparison").prepare(["b", "c"])
+    with pytest.raises(mpfl.InputError, match="Did not save b"):
+        save(tmp_path, "compared", "b", "c", output="comparison")
+    assert content(tmp_path) == {"a": "solved", "b": "solved", "c": "compared"}
+
+    (tmp_path / "b").unlink()
+    save(tmp_path, "solved", "b", output="comparison")  # the same name and content, but now the comparison's
+    save(tmp_path, "again", "a")
+    assert content(tmp_path) == {"a": "again", "b": "solved"}
+
+
+def test_outputs_that_are_saved_at_once_are_all_on_record(tmp_path):
+    for text in ("first", "second"):
+        with ThreadPoolExecutor(6) as pool:
+            for saved in [pool.submit(save, tmp_path, text, name, output=name) for name in "abcdef"]:
+                saved.result()
+    assert content(tmp_path) == dict.fromkeys("abcdef", "second")

@@ -16,7 +16,11 @@ from typer.testing import CliRunner
 
 import mpfl
 from mpfl.cli.app import app
+from mpfl.games import load_roster, load_terms
+from mpfl.runners.grpc.authority import Authority
+from mpfl.runners.grpc.coordinator import Coordinator
 from mpfl.runners.grpc.member import Member
+from mpfl.runners.solve import plan
 from tests.games.samples import template
 from tests.runners.grpc import processes
 from tests.runners.grpc.federation import Dismissed, Federation
@@ -151,7 +155,7 @@ def test_a_result_that_a_player_missed_and_nobody_saved_is_not_thrown_away(tmp_p
     (serve, join_all), outcome = in_threads(tmp_path), Member._outcome
     with monkeypatch.context() as patch:
         patch.setattr(Member, "_outcome", leave_early)
-        patch.setattr("mpfl.runners.grpc.coordinator._FAREWELL_SECONDS", 0.2)
+        patch.setattr("mpfl.runners.grpc.coordinator._FAREWELL_SECONDS", 3)  # time enough to tell the others
         first = join_all()
         assert "Not every player has its strategy" in run(*serve).stderr
         wait(first, PATIENCE)
@@ -181,6 +185,27 @@ def test_no_party_saves_over_its_own_table(tmp_path, start):
     assert "schedule.csv is one of the game's own files" in (van / "stderr").read_text()
     assert json.loads((van / "strategy.json").read_text())["converged"]
     assert {path: path.read_bytes() for path in tables} == tables
+
+
+def test_a_player_with_another_load_is_refused_and_told_what_was_left_out(tmp_path):
+    (coordinator, owner, *_), file = set_up(template("cournot"), tmp_path)
+    days = (owner / "load.csv").read_text().splitlines(keepends=True)
+    (owner / "load.csv").write_text("".join(["An export\n", *days[:-24]]))
+    job, terms = plan(load_roster(coordinator / file)), load_terms(coordinator / file)
+    with Coordinator(job, Authority(coordinator / "credentials"), "127.0.0.1:0", terms) as waiting:
+        refused = run("join", owner / file, waiting.hub.address, "--credentials", owner / "credentials")
+    assert refused.exit_code == 2
+    assert re.match(r"Note: .*load\.csv: took 1 row above the header", refused.stderr)
+    assert "terms.load.days is 3 at the coordinator, but 2 at the player" in refused.stderr.splitlines()[-1]
+
+
+def test_a_player_learns_before_it_joins_that_a_users_file_is_in_the_way(tmp_path):
+    (_, north, *_), file = set_up(template("personalized"), tmp_path)
+    (north / "strategy.json").write_text("mine")
+    options = "--credentials", north / "credentials", "--out", north, "--timeout", 1
+    refused = run("join", north / file, processes.reserved_address(), *options)
+    assert (refused.exit_code, "Cannot save strategy.json" in refused.stderr) == (2, True)
+    assert (north / "strategy.json").read_text() == "mine"
 
 
 def test_errors_are_one_line_with_the_right_status(tmp_path, monkeypatch):

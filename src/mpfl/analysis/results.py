@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mpfl.analysis.folder import saving
+from mpfl.analysis.folder import Destination
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
 from mpfl.games.inputs import damage_refused, require_archive
@@ -36,8 +36,13 @@ def save_result(result: Result, folder: str | os.PathLike[str]) -> None:
 
     An earlier result in the folder is replaced whole. No other file is replaced or removed.
     """
-    with saving(Path(folder)) as draft:
+    with result_destination(Path(folder)).saving() as draft:
         write_result(result, draft)
+
+
+def result_destination(folder: Path, inputs: Sequence[Path] = ()) -> Destination:
+    """A folder holds one result, whether `solve`, `serve` or `save_result` saved it."""
+    return Destination(folder, "result", inputs)
 
 
 def write_result(result: Result, folder: Path) -> None:
@@ -126,9 +131,9 @@ def to_json(value: Any) -> Any:
     return str(value) if children is None else {str(key): to_json(child) for key, child in children}
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: Any, *, private: bool = False) -> None:
     """Write JSON values atomically."""
-    with atomic_write(path) as file:
+    with atomic_write(path, private=private) as file:
         file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 

@@ -6,16 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from mpfl.cli import options
 from mpfl.games.text import printable
 from mpfl.runners.grpc.settings import DEFAULT_ADDRESS, DEFAULT_DAYS, DEFAULT_TIMEOUT
-
-if TYPE_CHECKING:
-    from mpfl.games.source import Source
 
 app = typer.Typer()
 credentials_app = typer.Typer(no_args_is_help=True, help="Make and manage a federation's keys and certificates.")
@@ -70,7 +67,7 @@ def serve(
     budget = run.budget()
 
     from mpfl.analysis.report.wording import succeeded
-    from mpfl.analysis.results import FILES, load_result, save_result
+    from mpfl.analysis.results import FILES, load_result, result_destination, write_result
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
     from mpfl.games.summary import Summary
@@ -85,8 +82,7 @@ def serve(
     with output.stdout_kept_clean(run.as_json), _logging_to_stderr():
         recipe, authority, source = run.recipe(), Authority(credentials), open_source(game, {})
         if run.out:
-            output.prepare_folder(run.out)
-            output.spare_inputs(run.out, FILES, _tables_of(source))
+            result_destination(run.out, source.inputs()).prepare(FILES)
         folder, start = checkpoint or credentials / "checkpoints", load_result(run.start) if run.start else None
         job = plan(
             source.build_roster(), recipe, seed=run.seed, start=start, checkpoint=folder, progress=False, **budget
@@ -97,7 +93,8 @@ def serve(
             result = coordinator.run()
             out = run.destination(result, folder)
             if out:  # before the players leave, so that a crash here costs no second meeting
-                save_result(result, out)
+                with result_destination(out, source.inputs()).saving() as draft:
+                    write_result(result, draft)
 
     if run.as_json:
         output.print_json(result, Summary())
@@ -135,6 +132,7 @@ def join(
     ] = None,
 ) -> None:
     """Play in a federation as the player whom the certificate names, from its own files alone."""
+    from mpfl.analysis.folder import Destination
     from mpfl.analysis.results import to_json, write_json
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
@@ -148,8 +146,9 @@ def join(
         name, source = Identity(credentials).name, open_source(game, {})
         player, notes = source.build_player(name)
         output.print_notes(notes)
-        if out:
-            output.prepare_folder(out)
+        destination = out and Destination(out, f"strategy of {name}", source.inputs())
+        if destination:
+            destination.prepare(["strategy.json"])
         outcome = join_federation(
             source.build_roster(),
             player,
@@ -161,12 +160,12 @@ def join(
             private_seed=private_seed,
         )
         content = to_json(vars(outcome) | {"status": str(outcome.status), "converged": outcome.converged})
-        if out:
-            write_json(out / "strategy.json", content)
-            sheets = source.own_sheets(name, outcome.x)
-            output.spare_inputs(out, [sheet.file_name for sheet in sheets], _tables_of(source))
-            for sheet in sheets:
-                sheet.write(out, private=True)
+        if destination:  # the strategy first, so that a fault in its tables cannot lose it
+            with destination.saving() as draft:
+                write_json(draft / "strategy.json", content, private=True)
+            with destination.saving(same_run=True) as draft:
+                for sheet in source.own_sheets(name, outcome.x):
+                    sheet.write(draft, private=True)
 
     if as_json:
         typer.echo(json.dumps(content))
@@ -231,12 +230,6 @@ def list_players(credentials: Credentials = _FOLDER) -> None:
     typer.echo(f"Federation {authority.fingerprint}")
     for name, key, expires in authority.players():
         typer.echo(printable(f"{key}  until {expires:%Y-%m-%d}  {name}"))
-
-
-def _tables_of(source: "Source") -> list[Path]:
-    from mpfl.games.game_file import GameFile
-
-    return source.inputs() if isinstance(source, GameFile) else []
 
 
 class _Printable(logging.Formatter):

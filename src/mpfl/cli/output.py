@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -14,7 +13,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mpfl.analysis.folder import is_among, saving
 from mpfl.analysis.report.wording import (
     Excerpt,
     excerpt,
@@ -25,7 +23,7 @@ from mpfl.analysis.report.wording import (
     traffic,
     verdict,
 )
-from mpfl.analysis.results import FILES, describe, to_json, write_json, write_result
+from mpfl.analysis.results import FILES, describe, result_destination, to_json, write_json, write_result
 from mpfl.errors import InputError
 from mpfl.games.source import LoadedGame
 from mpfl.games.summary import Summary
@@ -54,24 +52,16 @@ def stdout_kept_clean(wanted: bool) -> Iterator[None]:
         os.close(saved)
 
 
-def prepare_folder(folder: Path) -> None:
-    """Learn before the run, and not after it, whether its result can be saved."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
-
-
 def summarize_and_save(loaded: LoadedGame, result: Result, folder: Path | None) -> Summary:
     """The game's summary. Given a folder, the result is saved first, so that a fault in a summary cannot lose it."""
-    if folder:
-        with saving(folder, inputs=loaded.inputs) as draft:
+    destination = folder and result_destination(folder, loaded.inputs)
+    if destination:
+        with destination.saving() as draft:
             write_result(result, draft)
     with np.errstate(all="ignore"):  # a diverged run's numbers overflow
         summary = loaded.summarize(result)
-        if folder:
-            with saving(folder, same_run=True, inputs=loaded.inputs) as draft:
+        if destination:
+            with destination.saving(same_run=True) as draft:
                 _write_summary(loaded, result, summary, draft)
     return summary
 
@@ -85,13 +75,6 @@ def _write_summary(loaded: LoadedGame, result: Result, summary: Summary, folder:
             raise InputError(f"The summary's table {sheet.name!r} needs another name: {sheet.file_name} is taken.")
         sheet.write(folder)
     write_report(result, folder / "report.html", summary, title=loaded.description, notes=loaded.notes)
-
-
-def spare_inputs(folder: Path, names: Sequence[str], inputs: Sequence[Path]) -> None:
-    """Refuse to write files of these names where they would replace the game's own."""
-    for name in names:
-        if is_among(path := folder / name, inputs):
-            raise InputError(f"{path} is one of the game's own files, and would be replaced. Choose another --out.")
 
 
 def print_notes(notes: Sequence[str]) -> None:

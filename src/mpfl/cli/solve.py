@@ -40,7 +40,7 @@ def solve(
         os.environ["RAY_ADDRESS"] = ray_address
 
     from mpfl.analysis.report.wording import succeeded
-    from mpfl.analysis.results import load_result
+    from mpfl.analysis.results import load_result, result_destination
     from mpfl.cli import output
     from mpfl.games.catalog import load
     from mpfl.runners.solve import solve as solve_game
@@ -50,7 +50,7 @@ def solve(
         loaded = load(game, **replaced)
         output.print_notes(loaded.notes)
         if run.out:
-            output.prepare_folder(run.out)
+            result_destination(run.out).prepare()
         result = solve_game(
             loaded.game,
             recipe,

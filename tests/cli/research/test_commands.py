@@ -86,6 +86,28 @@ def test_compare_finds_the_best_step_saves_and_resumes():
     assert "9 of 9 runs were already finished" in mpfl(f"{COMPARE} --out out").stdout
 
 
+def test_commands_share_a_folder_and_replace_only_their_own_files():
+    solve, compare = "solve rotation.py --out .", "compare rotation.py --method auto --seeds 1 --max-rounds 5 --out ."
+    assert mpfl(solve).exit_code == mpfl(f"{COMPARE} --out .").exit_code == 0
+    before = {path.name for path in Path().iterdir()}
+    assert {"result.npz", "report.html", "best.csv", "step-sizes.png"} < before
+    assert mpfl(compare).exit_code == mpfl(solve).exit_code == 0
+    assert {path.name for path in Path().iterdir()} == before - {"step-sizes.png", "step-sizes.pdf"}
+    assert list(pd.read_csv("best.csv")["method"]) == ["auto"]
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [(COMPARE, "runs.csv"), ("reproduce 2 3", "figure-3.csv"), ("reproduce", "claims.md")],
+)
+def test_a_users_file_stops_a_command_before_any_run(command, name):
+    Path(name).write_text("mine")
+    run = mpfl(f"{command} --out .")
+    assert (run.exit_code, f"Cannot save {name}" in run.stderr) == (2, True)
+    assert Path(name).read_text() == "mine"
+    assert {path.name for path in Path().iterdir()} == {name, "rotation.py"}
+
+
 def test_compare_measures_from_a_saved_result():
     mpfl("solve rotation.py --method pearl-sgd --step-size 0.1 --local-steps 1 --max-rounds 20 --tol none --out saved")
     (best,) = json.loads(mpfl(f"{COMPARE} --reference saved --json").stdout)["best"]
@@ -150,7 +172,8 @@ def test_the_quick_reproduction_draws_every_figure_and_judges_nothing():
 
 
 def test_a_full_figure_is_judged_and_leaves_the_table_of_all_alone():
-    assert mpfl("reproduce appendix-c --out out").exit_code == 0
+    for _ in range(2):  # the second replaces the first
+        assert mpfl("reproduce appendix-c --out out").exit_code == 0
     assert list(pd.read_csv("out/appendix-c-claims.csv")["held"]) == ["yes"] * 3
     assert not Path("out/claims.csv").exists()
     assert b"/Type3" not in Path("out/appendix-c.pdf").read_bytes()

@@ -9,11 +9,11 @@ import matplotlib.style
 import pandas as pd
 
 from mpfl.analysis import plots
+from mpfl.analysis.folder import Destination
 from mpfl.analysis.paper import figures
 from mpfl.analysis.paper.experiments import Experiments
 from mpfl.analysis.sweep.outcome import write_frame
 from mpfl.errors import InputError
-from mpfl.files import atomic_write
 
 FIGURES = {
     "figure-2": figures.figure_2,
@@ -34,7 +34,8 @@ def reproduce(
 ) -> pd.DataFrame:
     """Draw figures as PNG and PDF with their data beside them, and return the table of their claims.
 
-    A full reproduction keeps its finished runs in `out/runs`, and resumes from them.
+    A full reproduction keeps its finished runs in `out/runs`, and resumes from them. It replaces no file that it did
+    not write itself.
 
     Args:
         out: The folder.
@@ -44,28 +45,34 @@ def reproduce(
         placement: `runner`, `workers`, `ray_address` and `progress`, as for `sweep`.
     """
     chosen, out = list(FIGURES if names is None else dict.fromkeys(map(_find, names))), Path(out)
-    out.mkdir(parents=True, exist_ok=True)
+    # Drawing one figure again must not replace the table of them all.
+    stem = "claims" if len(chosen) == len(FIGURES) else f"{'-'.join(chosen)}-claims"
+    places = {name: Destination(out, name) for name in (*chosen, stem)}
+    for name in chosen:
+        places[name].prepare(name + ending for ending in (".png", ".pdf", ".csv", "-runs.csv"))
+    places[stem].prepare([f"{stem}.csv", f"{stem}.md"])
+
     experiments = Experiments(quick, {"checkpoint": None if quick else out / "runs"} | placement)
     rows = []
     for name in chosen:
-        with matplotlib.style.context("default"):  # the figures' margins are made for it
+        # The figures' margins are made for the default style.
+        with matplotlib.style.context("default"):
             exhibit = FIGURES[name](experiments)
-            for kind in ("png", "pdf"):
-                plots.save(exhibit.figure, out / f"{name}.{kind}", dpi=110, draft=quick)
-        write_frame(out / f"{name}.csv", exhibit.curves)
-        if exhibit.runs is not None:
-            write_frame(out / f"{name}-runs.csv", exhibit.runs)
+            with places[name].saving() as folder:
+                for kind in ("png", "pdf"):
+                    plots.save(exhibit.figure, folder / f"{name}.{kind}", dpi=110, draft=quick)
+                write_frame(folder / f"{name}.csv", exhibit.curves)
+                if exhibit.runs is not None:
+                    write_frame(folder / f"{name}-runs.csv", exhibit.runs)
         announce(out / f"{name}.png")
         for claim in exhibit.claims:
             held = "not judged" if quick else "yes" if claim.held else "no"
             rows.append({"figure": name, "claim": claim.statement, "measured": claim.measured, "held": held})
     table = pd.DataFrame(rows)
-    # Drawing one figure again must not replace the table of them all.
-    stem = "claims" if len(chosen) == len(FIGURES) else f"{'-'.join(chosen)}-claims"
-    write_frame(out / f"{stem}.csv", table)
-    with atomic_write(out / f"{stem}.md") as file:
-        lines = [[heading.capitalize() for heading in table], ["---"] * table.shape[1], *table.to_numpy()]
-        file.write("".join(f"| {' | '.join(line)} |\n" for line in lines).encode())
+    lines = [[heading.capitalize() for heading in table], ["---"] * table.shape[1], *table.to_numpy()]
+    with places[stem].saving() as folder:
+        write_frame(folder / f"{stem}.csv", table)
+        (folder / f"{stem}.md").write_bytes("".join(f"| {' | '.join(line)} |\n" for line in lines).encode())
     return table
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from mpfl.analysis import theory
+from mpfl.analysis.folder import Destination
 from mpfl.analysis.sweep.curve import Curve
 from mpfl.analysis.sweep.grid import Setting
 from mpfl.analysis.sweep.trial import COSTS, FLOOR, READINGS, Outcome
@@ -23,6 +24,8 @@ from mpfl.methods.method import Method
 from mpfl.model.game import Game
 from mpfl.rounds.result import Status
 
+OUTPUT = "comparison"
+"""What a saved sweep is called in a folder that other output shares."""
 _SETTING_TYPES = {"local_steps": "Int64", "step_size": "float64"}
 
 
@@ -114,9 +117,15 @@ class Sweep:
         return {curve: guarantee for curve, guarantee in found.items() if guarantee.applies}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `table` as runs.csv, `best` as best.csv, and the means and deviations of `curves` as curves.csv."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
+        """Write `table` as runs.csv, `best` as best.csv, and the means and deviations of `curves` as curves.csv.
+
+        An earlier comparison in the folder is replaced whole. No other file is replaced or removed.
+        """
+        with Destination(Path(folder), OUTPUT).saving() as draft:
+            self.write(draft)
+
+    def write(self, folder: Path) -> None:
+        """Write the files of `save` into an empty folder."""
         for name, frame in (("runs", self.table), ("best", self.best), ("curves", tabulate(self.curves))):
             write_frame(folder / f"{name}.csv", frame)
 

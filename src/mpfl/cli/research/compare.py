@@ -69,8 +69,10 @@ def compare(
     given = {"step_size": step_sizes, "local_steps": local_steps, "batch_size": batch_size, "proximal": proximal}
     _refuse_idle_options(names, [option for option, value in given.items() if value is not None], bool(compressors))
 
+    from mpfl.analysis.folder import Destination
     from mpfl.analysis.results import load_result, to_json
     from mpfl.analysis.sweep import sweep
+    from mpfl.analysis.sweep.outcome import OUTPUT
     from mpfl.cli import output
     from mpfl.games.catalog import load
 
@@ -79,16 +81,18 @@ def compare(
         loaded = load(game, **replaced)
         output.print_notes(loaded.notes)
         chosen = _methods(loaded.game, names, _split(compressors or []), batch_size, proximal)
-        if out:
-            output.prepare_folder(out)
-            output.spare_inputs(out, _FILES, loaded.inputs)
+        destination = out and Destination(out, OUTPUT, loaded.inputs)
+        if destination:
+            destination.prepare(_FILES)
         placement: dict[str, Any] = {"runner": runner.value, "ray_address": ray_address, "workers": workers}
         known = load_result(reference, like=loaded.game) if reference else None
         runs = sweep(loaded.game, chosen, seeds=seeds, reference=known, checkpoint=kept, **grid, **budget, **placement)
         notes = _notes(runs)
-        if out:
-            runs.save(out)
-            notes += _draw(runs, out, loaded.game if bound else None)
+        if destination:
+            with destination.saving() as draft:
+                runs.write(draft)
+            with destination.saving(same_run=True) as draft:
+                notes += _draw(runs, draft, loaded.game if bound else None)
 
     if as_json:
         tables = {"best": runs.best, "runs": runs.table}
