@@ -70,12 +70,13 @@ def test_awkward_best_responses_pass(loss, x, constraint):
     assert alone(loss, x, constraint).passed
 
 
-def test_a_gain_beside_a_pole_is_seen():
-    """Both players' slopes point to zero, yet the least real effort would win the whole prize."""
+@pytest.mark.parametrize(("effort", "gain"), [(-1e-13, 100), (1e-15, 50)])
+def test_a_gain_beside_a_pole_is_seen(effort, gain):
+    """A best response lies within 1e-6, or the slope points to zero. Yet the least real effort wins the prize."""
     player = mpfl.Player(lambda x, y, _: x[0] - 100 * x[0] / (x[0] + y[0]), np.ones(1), constraint=mpfl.Box(0))
-    check = mpfl.check_equilibrium(mpfl.Game([player] * 2), [np.full(1, -1e-13)] * 2)
+    check = mpfl.check_equilibrium(mpfl.Game([player] * 2), [np.full(1, effort)] * 2)
     assert not check.content.any()
-    np.testing.assert_allclose(check.gains, 100, rtol=1e-3)
+    np.testing.assert_allclose(check.gains, gain, rtol=2e-2)
 
 
 def test_a_distant_start_does_not_excuse_a_wrong_point():

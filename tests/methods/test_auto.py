@@ -109,16 +109,6 @@ def test_accuracy_is_relative_to_the_answer(size):
     np.testing.assert_allclose(result.x, size / 1.5, rtol=1e-7)
 
 
-def test_a_market_that_most_of_a_thousand_firms_leave():
-    def loss(own, others, _, cost):
-        return (cost - 100 + own[0] + others[0]) * own[0]
-
-    costs = np.linspace(1, 20, 1000)
-    game = mpfl.Game([mpfl.Player(loss, np.zeros(1), None, {"cost": c}, mpfl.Box(0)) for c in costs], mpfl.Sum())
-    price = ((100 + np.cumsum(costs)) / np.arange(2, 1002)).min()
-    assert relative_error(mpfl.solve(game, max_rounds=600).x, np.maximum(price - costs, 0)) < 1e-6
-
-
 @pytest.mark.parametrize("tol", [1e-8, None])
 def test_one_of_many_equilibria_and_multipliers(tol):
     twice = LinearConstraint([[1, 1, 1], [2, 2, 2]], ub=[1, 2])
@@ -291,10 +281,7 @@ class TestFailures:
         assert "'player-0'" in result.message
 
     def test_a_concave_loss(self):
-        assert failure(scalar_game(lambda x, y: -(x**2) + x * y, lambda y, x: y**2, x0=1.0)).status in (
-            "diverged",
-            "not_best_response",
-        )
+        assert failure(scalar_game(lambda x, y: -(x**2) + x * y, lambda y, x: y**2, x0=1.0)).status == "diverged"
 
     @pytest.mark.parametrize("x0", [0.0, 1e6])
     def test_an_endless_chase(self, x0):

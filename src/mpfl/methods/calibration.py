@@ -23,6 +23,8 @@ class Calibration:
 
     units: np.ndarray
     stiffness: np.ndarray
+    curvature: np.ndarray
+    """The part of the strategies' stiffness that comes from each player's own variables."""
     point: np.ndarray
     """Where they were measured."""
     probes: int = 0
@@ -30,10 +32,13 @@ class Calibration:
     was_stale: bool = False
     """Whether the last calibration found some stiffness changed tenfold."""
 
-    def take(self, roster: Roster, point: np.ndarray, notes: np.ndarray) -> bool:
-        """Use the reports made at `point`. Returns whether the units are good enough, or else need another round."""
+    def take(self, roster: Roster, point: np.ndarray, notes: np.ndarray, damping: float | None = None) -> bool:
+        """Use the reports made at `point`. Returns whether the units are good enough, or else need another round.
+
+        Give the `damping` if players answer to a forecast, so that the others' moves do not hold them back.
+        """
         scale = self.units[: roster.dimension]
-        stiffness, columns = _read_notes(roster, scale, notes)
+        stiffness, own_columns, columns = _read_notes(roster, scale, notes)
         felt = columns > 0
         factors = np.where(felt, np.maximum(columns, 1e-6), np.median(columns[felt]) if felt.any() else 1.0)
         self.probes += 1
@@ -45,11 +50,12 @@ class Calibration:
 
         before = self.stiffness.copy()
         self.point, self.probes, self.count = point, 0, self.count + 1
-        self.stiffness[: roster.dimension] = stiffness
+        self.stiffness[: roster.dimension], self.curvature = stiffness, stiffness * np.minimum(own_columns, 1.0)
         if roster.shared is not None:
             # A price is one more player, whose stiffness is how far the others give way to it.
             # A coordinate whose toll would have moved it far beyond the size of x is held by a bound, and gives none.
             squares, x = roster.shared.matrix.power(2), point[: roster.dimension]
+            stiffness = stiffness if damping is None else self.curvature + damping * stiffness
             push = np.abs(roster.shared.matrix.T @ point[roster.dimension :]) / (stiffness * scale)
             free = push <= 1e3 * norm(x / scale)
             any_free = squares @ free > 0
@@ -106,8 +112,8 @@ def aggregated_terms(roster: Roster) -> float:
     return max(1.0, float(roster.view.absolute().table(np.ones(roster.dimension)).max()))
 
 
-def _read_notes(roster: Roster, scale: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each coordinate's stiffness, and the norm of its column of the row-normalised Jacobian."""
+def _read_notes(roster: Roster, scale: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each coordinate's stiffness, and its column's norm in the row-normalised Jacobian: in own rows, and in all."""
     view, sizes = roster.view.absolute(), roster.sizes
     classes = classify(roster.shapes).values()
     shapes = [roster.shapes[places[0]] for places in classes]
@@ -131,4 +137,5 @@ def _read_notes(roster: Roster, scale: np.ndarray, notes: np.ndarray) -> tuple[n
         # An aggregate's column is shared among the variables in it, in proportion to their scales.
         others_scale = view.others(table[players] if view.personal else table, own_scale, shape, players)
         attributed += view.attribute(np.where(others_scale > 0, rows[:, 2 * size :] ** 2 / others_scale, 0.0), players)
-    return strategies.join(stiffness), np.sqrt(strategies.join(own_columns) + scale * np.maximum(attributed, 0.0))
+    own = strategies.join(own_columns)
+    return strategies.join(stiffness), np.sqrt(own), np.sqrt(own + scale * np.maximum(attributed, 0.0))

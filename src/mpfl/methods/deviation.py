@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpfl.methods.minimiser import Problem, evaluate
+from mpfl.methods.minimiser import Problem, Solution, evaluate
 from mpfl.methods.responder import Responder
 from mpfl.model import randomness
 from mpfl.model.group import Group
@@ -35,11 +35,9 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
     linear = tolls + responder.correction(x, others)[0]
     metric = found.curvature + _FIRM * found.stiffness
 
-    def respond(start: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def respond(start: np.ndarray, center: np.ndarray) -> Solution:
         solution, _ = responder.minimise(Problem(others, linear, center, _SLIGHT * found.stiffness, start, metric))
-        if responder.is_exact:
-            return solution.y, solution.value
-        return solution.y, whole_value(solution.y)
+        return solution if responder.is_exact else solution._replace(value=whole_value(solution.y))
 
     def whole_value(y: np.ndarray) -> np.ndarray:
         return np.asarray(evaluate(responder.whole, y, others)[0]) + (tolls * y).sum(1)
@@ -54,7 +52,7 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
 
     firm, _ = responder.minimise(Problem(others, linear, x, _FIRM * found.stiffness, x, metric))
     current = firm.start_value if responder.is_exact else whole_value(x)
-    nearest, lowest = respond(firm.y, x)
+    nearest, lowest, *_ = respond(firm.y, x)
     distances = np.where(plunges(nearest, lowest), np.inf, np.linalg.norm(firm.y - x, axis=1))
     to_beat = lowest + _SLIGHT * energy(nearest - x) - 1e-12 * (np.abs(current) + energy(x))
 
@@ -62,9 +60,12 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
     draws = randomness.uniform(streams, x.shape[1:])
     reach = _reach(x, others)
     direction = np.where(draws < 0.5, draws - 1, draws) * reach
+    spread = np.full(len(x), np.nan)
     for restart in _RESTARTS:
         start = x + restart * direction
-        y, value = respond(start, start)  # beside a pole the stiffness is vast, and would pull any search back to x
+        # Beside a pole the stiffness is vast, and would pull a search that was centred on x back there.
+        y, value, start_value, _ = respond(start, start)
+        spread = np.fmax(spread, np.abs(start_value - firm.start_value))
         # In a convex problem no restart passes this test, however flat the valley and however inexact the search.
         better = value + _SLIGHT * (energy(y - x) + energy(y - nearest)) < to_beat
         elsewhere = (np.abs(y - nearest) > 1e-3 * np.minimum(reach, np.abs(x).max(1, keepdims=True) + 1)).any(1)
@@ -72,6 +73,9 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
         distances = np.where(plunged | (better & elsewhere), np.inf, distances)
         lowest = np.where(plunged | better, np.minimum(lowest, value), lowest)
 
+    # A short move that gains a good part of what any move changes is on a cliff, where nearness means nothing.
+    on_a_cliff = firm.start_value - firm.value > np.maximum(spread / 10, 1e-9 * np.abs(current))
+    distances = np.where(on_a_cliff, np.maximum(distances, reach[:, 0]), distances)
     gains = np.maximum(current - lowest, 0.0)
     undefined = np.isnan(distances) | np.isnan(gains)
     sampled = np.full(len(x), group.sampler is not None)

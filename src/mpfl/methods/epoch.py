@@ -9,6 +9,7 @@ from numpy.linalg import norm
 
 from mpfl.methods.anderson import History
 
+MOST_STEP_BITS = 32
 _LEAST_DISTRUST = 1e-5
 """The rounding of the players' messages."""
 _SURPRISE = 3.0
@@ -30,7 +31,7 @@ class Move(NamedTuple):
     """A step in calibrated units, and the bits a coordinate that it needs."""
 
     step: np.ndarray
-    bits: int = 32
+    bits: int = MOST_STEP_BITS
 
 
 @dataclass
@@ -79,6 +80,13 @@ class Epoch:
     def outcome(self) -> np.ndarray:
         """The point to go on from."""
         return self.anchor if self.pull else self.best
+
+    @property
+    def damping_change(self) -> int:
+        """How often to double the damping. The map is mildest, yet still moves, when its gain is about 1."""
+        if self.gain > 1.5:
+            return max(2, int(math.log2(min(self.gain, 64))))
+        return -3 if self.gain < 0.5 or self.recent_gain < 0.05 else 0
 
     def observe(self, reading: Reading) -> None:
         point, residual, length = reading
@@ -129,7 +137,7 @@ class Epoch:
         self.longest = max(self.longest, float(norm(step)))
         # Enough bits that rounding the step does not spoil the residual it is meant to reach.
         reach = float(norm(step)) * max(self.recent_gain, 1e-3) / max(min(self.predicted, self.record), 1e-300)
-        return Move(step, 2 * math.ceil(min(32.0, 9 + math.log2(max(1.0, reach))) / 2))
+        return Move(step, 2 * math.ceil(min(MOST_STEP_BITS, 9 + math.log2(max(1.0, reach))) / 2))
 
     def retreat(self, point: np.ndarray) -> Move:
         """Back away from a point at which some loss is undefined."""

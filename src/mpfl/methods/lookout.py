@@ -10,6 +10,7 @@ from numpy.linalg import norm
 from mpfl.methods.accuracy import yardstick
 from mpfl.methods.calibration import Calibration
 from mpfl.methods.epoch import Epoch, Reading
+from mpfl.methods.forecast import Forecast
 from mpfl.model.roster import Roster
 
 ROUNDING, NOISE = 1e-15, 1e-12
@@ -53,7 +54,9 @@ class Lookout:
         size = yardstick(length, self.peak, at_rest)
         return np.array([norm(scaled) if size == length else size / scale.max(), size])
 
-    def is_accurate(self, roster: Roster, calibration: Calibration, epoch: Epoch, reading: Reading) -> bool:
+    def is_accurate(
+        self, roster: Roster, calibration: Calibration, forecast: Forecast, epoch: Epoch, reading: Reading
+    ) -> bool:
         """Estimate the error as the residual times the most that recent moves have been seen to magnify one."""
         count = roster.dimension
         scale = calibration.units[:count]
@@ -72,10 +75,12 @@ class Lookout:
         errors = epoch.history.magnification(epoch.pull, weights) * reading.length
         if (np.clip(errors, lengths, _MOST_MAGNIFICATION * lengths) > allowed).any():
             return False
+        if forecast.misleads(roster, x, 3 * allowed[1]):
+            return False
         if roster.shared is None:
             return True
         # Each row must hold to the digits of its own terms, of which a large coefficient on a zero has none.
-        gaps = (reading.residual * calibration.units * calibration.stiffness)[count:]
+        gaps = (reading.residual[: len(calibration.units)] * calibration.units * calibration.stiffness)[count:]
         return bool((np.abs(gaps) <= _SLACK_OF_PARTS * self.tol * (abs(roster.shared.matrix) @ np.abs(x))).all())
 
     def sees_drift(self, epoch: Epoch, reading: Reading) -> bool:

@@ -17,7 +17,7 @@ _TOLERANCE = 1e-8
 _LEAST_METRIC = 1e-6
 _MOST_EVALUATIONS = 1000
 _PATIENCE = 100
-_RUNAWAY = 1e40
+RUNAWAY = 1e40
 """A search on a loss that is unbounded below ends here, while its squares are still finite."""
 _REMEMBERED_VALUES = 10
 
@@ -104,7 +104,7 @@ def _minimise(member: Group, problem: Problem) -> Solution:
             rounding = 8 * _EPSILON * (jnp.abs(y) + jnp.abs(unprojected - search.y)).max()
         at_rest = ~first & (jnp.abs(move) <= rounding).all()
         done = at_rest | (counts & (slope <= _TOLERANCE * first_slope)) | (first & ~finite)
-        done |= accepted & (jnp.abs(y).max() > _RUNAWAY)
+        done |= accepted & (jnp.abs(y).max() > RUNAWAY)
         patience = jnp.where(done, 0, jnp.where(slope < search.least_slope, _PATIENCE, search.patience - 1))
         heights = jnp.append(search.heights[1:] - change, 0.0)
         return _Search(

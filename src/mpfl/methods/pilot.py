@@ -2,86 +2,40 @@
 
 The players' increments are the residual of a fixed-point map. The pilot calibrates the units, then runs epochs of
 Anderson acceleration on that map and adjusts the players' damping between them. After an epoch that brings nothing, it
-falls back on the safe iteration for a stretch twice as long as the last.
+falls back on the safe iteration for a stretch twice as long as the last. Many players who observe a total are first
+given a forecast of it. Should that go wrong in any way, the pilot begins again with the true total.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.linalg import norm
 
-from mpfl.methods.anderson import Anderson, History
-from mpfl.methods.calibration import Calibration, aggregated_terms
-from mpfl.methods.epoch import Epoch, Move, Reading
-from mpfl.methods.fallback import Fallback
+from mpfl.methods.anderson import Anderson
+from mpfl.methods.epoch import MOST_STEP_BITS, Epoch, Move, Reading
+from mpfl.methods.forecast import Forecast
 from mpfl.methods.local_work import Control, Mode
-from mpfl.methods.lookout import NOISE, ROUNDING, Lookout, Trouble
+from mpfl.methods.lookout import NOISE, ROUNDING, Trouble
+from mpfl.methods.minimiser import RUNAWAY
+from mpfl.methods.pilot_state import FIRST_PATIENCE, Phase, PilotState
 from mpfl.model.roster import Roster
 
-_FIRST_DAMPING_EXPONENT = -3
-_FIRST_PATIENCE = 15
+_FEWEST_STEP_BITS = 10
 _MOST_DRIFTS = 3
 _MOST_RETREATS = 30
-
-
-class Phase(IntEnum):
-    CALIBRATE = 0
-    ACCELERATE = 1
-    OFFER = 2
-    """Acceleration's outcome is measured by the fallback's standard."""
-    FALL_BACK = 3
-    REST = 4
-
-
-@dataclass
-class _State:
-    calibration: Calibration
-    epoch: Epoch
-    fallback: Fallback
-    lookout: Lookout
-    prices: np.ndarray
-    price_steps: np.ndarray
-    previous: np.ndarray
-    """The last round's point."""
-    phase: Phase
-    mode: Mode
-    damping_exponent: int
-    step_bits: int = 0
-    retreats: int = 0
-    settled: bool = False
-    stale: bool = False
-    trouble: Trouble = Trouble.NONE
-    suspicion: Trouble = Trouble.NONE
-    """What a drift will be called, unless calibrating again shows that the units were to blame."""
-    drifts: int = 0
-    undefined_at: int = -1
 
 
 class Pilot:
     """Sees only the roster and decoded messages. Without `steerable` players, it only accelerates."""
 
-    def __init__(self, settings: Anderson, roster: Roster, steerable: bool, tol: float | None) -> None:
-        self._roster, self._steerable, self._size = roster, steerable, roster.dimension
+    def __init__(self, settings: Anderson, roster: Roster, steerable: bool, tol: float | None, x: np.ndarray) -> None:
+        self._settings, self._roster, self._steerable, self._size = settings, roster, steerable, roster.dimension
         prices = np.zeros(0 if roster.shared is None else len(roster.shared.lower))
-        zero = np.zeros(roster.dimension + len(prices))
-        self._state = _State(
-            Calibration(np.ones_like(zero), np.ones_like(zero), zero),
-            Epoch.begin(History.empty(settings.capacity(len(zero)), len(zero)), zero, _FIRST_PATIENCE, pull=0.0),
-            Fallback(zero),
-            Lookout(tol or 0.0, np.zeros(len(roster)), zero),
-            prices=prices,
-            price_steps=prices,
-            previous=zero,
-            phase=Phase.CALIBRATE if steerable else Phase.ACCELERATE,
-            mode=Mode.CALIBRATE if steerable else Mode.RESPOND,
-            # Stiffness allows for all of an aggregate's terms moving together, which is rare after the first rounds.
-            damping_exponent=_FIRST_DAMPING_EXPONENT - round(math.log2(aggregated_terms(roster)) / 2),
-        )
+        total = roster.view.table(x) if steerable and Forecast.suits(roster) else np.zeros(0)
+        self._state = PilotState.first(settings, roster, tol or 0.0, x, prices, Forecast.of(total))
+        if not steerable:
+            self._state.phase, self._state.mode = Phase.ACCELERATE, Mode.RESPOND
 
     @property
     def control(self) -> Control:
@@ -109,6 +63,15 @@ class Pilot:
         """The unit of each coordinate of the joint strategy."""
         return self._state.calibration.units[: self._size]
 
+    @property
+    def is_forecasting(self) -> bool:
+        """Whether players see a forecast of the total, against which an equilibrium cannot be checked."""
+        return self.has_forecast and not self._state.settled
+
+    def table(self, x: np.ndarray) -> np.ndarray:
+        """What the players are to observe at `x`."""
+        return self._state.forecast.total[None] if self.is_forecasting else self._roster.view.table(x)
+
     def tolls(self) -> np.ndarray:
         """What the shared constraints charge for each coordinate."""
         assert self._roster.shared is not None
@@ -118,34 +81,63 @@ class Pilot:
         """The prices after their own step, which makes those of slack constraints exactly zero."""
         return self._state.prices + self._state.price_steps
 
-    def tighten(self) -> None:
-        """The players are not content: go on to a hundredth of the tolerance, in units measured afresh."""
-        self._state.lookout.tol /= 100
+    @property
+    def has_forecast(self) -> bool:
+        """Whether the way without a forecast is still untried."""
+        return bool(self._state.forecast)
+
+    def try_again(self) -> None:
+        """The players are not content: drop the forecast, or else go on to a hundredth of the tolerance."""
+        self._state.lookout.tol /= 1 if self.has_forecast else 100
         self._state.settled, self._state.stale = False, self._steerable
 
     def decide(self, x: np.ndarray, increments: Any, notes: Any) -> np.ndarray | None:
         """Take a round's messages, made at `x`. Returns the step to send, if any, and updates `control`."""
-        state, point = self._state, np.concatenate([x, self._state.prices])
-        units = state.calibration.units.copy()
+        state, forecast, was_forecasting = self._state, self._state.forecast, self.is_forecasting
+        point, units, rejected = np.concatenate([x, state.prices, forecast.total]), state.units, state.stale
+        if state.phase is Phase.RETURN:
+            return self._return(x)
         state.lookout.note(self._roster, x)
+        move = self._next_move(point, increments, notes)
+        steps = np.zeros_like(point) if move is None else move.step * units
+        step, price_steps, forecast_steps = np.split(steps, [self._size, len(state.calibration.units)])
+        state.previous, state.prices = point, state.prices + price_steps
+        forecast.total = forecast.total + forecast_steps
+        state.step_bits = 0 if move is None else move.bits
+
+        astray = rejected or state.trouble
+        if forecast and (astray or state.phase is Phase.OFFER):
+            prices = np.zeros_like(state.prices) if astray else state.prices
+            self._state = PilotState.first(
+                self._settings, self._roster, state.lookout.tol, state.start, prices, Forecast.of(np.zeros(0))
+            )
+            self._state.step_bits = MOST_STEP_BITS
+            return self._return(x) if astray else step
+        if was_forecasting and state.settled:
+            state.step_bits = _FEWEST_STEP_BITS  # the true total, which the check needs, travels with a step
+        return step if state.step_bits else None
+
+    def _return(self, x: np.ndarray) -> np.ndarray:
+        state = self._state
+        last = norm(state.start - x) <= 1 + norm(state.start)
+        state.phase, state.mode = (Phase.CALIBRATE, Mode.CALIBRATE) if last else (Phase.RETURN, Mode.RESPOND)
+        return state.start - x
+
+    def _next_move(self, point: np.ndarray, increments: Any, notes: Any) -> Move | None:
+        state, units, move = self._state, self._state.units, None
         state.settled = state.phase is Phase.REST
-        move = None
         if state.stale:
             state.phase, state.mode, state.stale, state.settled = Phase.CALIBRATE, Mode.CALIBRATE, False, False
         elif state.phase is Phase.CALIBRATE:
             self._calibrate(point, notes)
         elif state.phase is not Phase.REST:
             price_steps = self._price_steps(point, increments)
-            residual = np.concatenate([increments, price_steps]) / units
+            forecast_steps = state.forecast.steps(self._roster, point[: self._size] + increments)
+            residual = np.concatenate([increments, price_steps, forecast_steps]) / units
             reading = Reading(point / units, residual, float(norm(residual)))
             move = self._accelerate(reading) if state.phase is Phase.ACCELERATE else self._fall_back(reading, notes)
             state.price_steps = np.nan_to_num(price_steps) if move is None else np.zeros_like(price_steps)
-        state.previous, state.step_bits = point, 0 if move is None else move.bits
-        if move is None:
-            return None
-        step = move.step * units
-        state.prices = state.prices + step[self._size :]
-        return step[: self._size]
+        return move
 
     def _price_steps(self, point: np.ndarray, increments: np.ndarray) -> np.ndarray:
         """The shared constraints' increments: each is a player at the server, whose strategy is the price."""
@@ -161,14 +153,16 @@ class Pilot:
         return shared.price_steps(state.prices, rate, expected)
 
     def _calibrate(self, point: np.ndarray, notes: np.ndarray) -> None:
-        state = self._state
-        if not state.calibration.take(self._roster, point, notes):
+        state, damping = self._state, self.control.damping if self._state.forecast else None
+        if not state.calibration.take(self._roster, point[: len(state.calibration.units)], notes, damping):
             return
+        if damping is not None:
+            state.forecast.fit(self._roster, state.calibration, damping)
         if not state.calibration.was_stale:
             state.trouble = state.suspicion
         state.fallback.merit = state.lookout.landmark_length = math.inf  # measured in the old units
         state.suspicion = Trouble.NONE
-        self._begin_epoch(point / state.calibration.units)
+        self._begin_epoch(point / state.units)
 
     def _begin_epoch(self, point: np.ndarray) -> None:
         state, last = self._state, self._state.epoch
@@ -191,7 +185,9 @@ class Pilot:
         damping = max(1.0, self.control.damping)  # more of it shortens the residual, but not the error
         if reading.length * damping <= ROUNDING * lookout.sizes(reading.point, self.scale)[0]:
             state.phase, state.settled = Phase.REST, True
-        elif lookout.is_accurate(self._roster, state.calibration, epoch, reading):
+            if np.abs(reading.point[: self._size] * self.scale).max() > RUNAWAY:
+                state.trouble = Trouble.DIVERGED
+        elif lookout.is_accurate(self._roster, state.calibration, state.forecast, epoch, reading):
             state.settled = True
         elif state.drifts and lookout.is_beyond_all_bounds(epoch.best):
             state.trouble = lookout.diagnose(self._roster, epoch.best, drifting=True)
@@ -214,18 +210,17 @@ class Pilot:
         state, epoch, calibration = self._state, self._state.epoch, self._state.calibration
         move = Move(epoch.outcome - point)
         if not self._steerable:
-            if epoch.patience > 10 * _FIRST_PATIENCE:
+            if epoch.patience > 10 * FIRST_PATIENCE:
                 state.trouble = state.lookout.diagnose(self._roster, point, drifting=False)
                 return move
             self._begin_epoch(epoch.outcome)
             return move
 
-        # The map is mildest, yet still moves, when its gain is about 1.
-        if epoch.gain > 1.5:
-            state.damping_exponent = min(state.damping_exponent + max(2, min(6, int(math.log2(epoch.gain)))), 20)
-        elif epoch.gain < 0.5 or epoch.recent_gain < 0.05:
-            state.damping_exponent = max(state.damping_exponent - 3, -40)
-        if calibration.renew(self._roster, epoch.outcome * calibration.units, rebalance=epoch.pull > 0):
+        if not state.forecast:  # whose own step is fitted to the damping
+            state.damping_exponent = max(-40, min(state.damping_exponent + epoch.damping_change, 20))
+        if calibration.renew(
+            self._roster, (epoch.outcome * state.units)[: len(calibration.units)], rebalance=epoch.pull > 0
+        ):
             state.phase, state.mode = Phase.CALIBRATE, Mode.CALIBRATE
         elif epoch.is_fruitful or not epoch.pull:
             self._begin_epoch(epoch.outcome)
@@ -255,18 +250,8 @@ class Pilot:
 
     def snapshot(self) -> dict[str, np.ndarray]:
         """All changing state, by name."""
-        return {name: np.array(getattr(owner, field)) for name, owner, field in _fields(self._state)}
+        return self._state.snapshot()
 
     def restore(self, snapshot: dict[str, np.ndarray]) -> None:
         """The inverse of `snapshot`."""
-        for name, owner, field in _fields(self._state):
-            kind, saved = type(getattr(owner, field)), snapshot[name]
-            setattr(owner, field, saved.copy() if saved.ndim else kind(saved.item()))
-
-
-def _fields(owner: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
-    for field in dataclasses.fields(owner):
-        if dataclasses.is_dataclass(value := getattr(owner, field.name)):
-            yield from _fields(value, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, owner, field.name
+        self._state.restore(snapshot)

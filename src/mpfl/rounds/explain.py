@@ -42,15 +42,13 @@ def explain(
                 "the shared constraints are infeasible: no strategies in the players' own sets meet them all. "
                 f"Row {violation.argmax()} is missed by {violation.max():.3g}, however high its price"
             )
-    assert check is not None
-    match status:
-        case Status.SAMPLING_NOISE:
+        case Status.SAMPLING_NOISE if check is not None:
             return (
                 f"solved the game of the drawn samples, but with fresh samples a best response lies "
                 f"{check.distances.max():.1e} away, relative to the strategies. Accept that sampling noise with a "
                 "larger tol, or draw more with auto(samples=...)"
             )
-        case Status.NOT_BEST_RESPONSE:
+        case Status.NOT_BEST_RESPONSE if check is not None:
             advice = "the step size may be too small, or " if tunable else ""
             return (
                 f"the run came to rest after {rounds:,} rounds, but this is not a best response {_for_whom(check)}: "
@@ -81,7 +79,7 @@ def _for_whom(check: EquilibriumCheck) -> str:
     return f"for player {check.names[worst]!r}, who could gain {check.gains[worst]:.3g} by moving alone{others}"
 
 
-def _unmet(check: EquilibriumCheck) -> str:
-    return (
-        ", short of the tolerance" if check.passed else f", at a point that is not a best response {_for_whom(check)}"
-    )
+def _unmet(check: EquilibriumCheck | None) -> str:
+    if check is None or check.passed:
+        return ", short of the tolerance"
+    return f", at a point that is not a best response {_for_whom(check)}"

@@ -136,7 +136,8 @@ def combine(
     elif "steps" in routes:
         x = _moved(x, send("steps", step), False)
     if "table" in routes:
-        table = _moved(table, send("table", links.view.table(x) - table), False)
+        announced = links.view.table(x) if pilot is None else pilot.table(x)
+        table = _moved(table, send("table", announced - table), False)
     if pilot is not None and "tolls" in routes:
         tolls = tolls + send("tolls", pilot.tolls() - tolls)
     if pilot is not None and "scale" in routes:

@@ -68,7 +68,8 @@ class Run:
                     self.status = Status.INTERRUPTED
                 if keep is not None:
                     keep(self)
-            if self.status in (Status.BUDGET_SPENT, Status.STALLED) and self.limits.tol is not None:
+            checkable = self.server.pilot is None or not self.server.pilot.is_forecasting
+            if self.status in (Status.BUDGET_SPENT, Status.STALLED) and self.limits.tol is not None and checkable:
                 self._check(self.limits.tol)
         return self._result(self.status, settings)
 
@@ -139,11 +140,13 @@ class Run:
         pilot, worst = self.server.pilot, check.distances[~check.content].max()
         if pilot is not None and sampled[~check.content].all():
             return Status.SAMPLING_NOISE
-        if worst > self.failed_distance / 2 or worst == math.inf:
-            return Status.NOT_BEST_RESPONSE
-        self.failed_distance, self.check = worst, None
+        if pilot is None or not pilot.has_forecast:
+            if worst > self.failed_distance / 2 or worst == math.inf:
+                return Status.NOT_BEST_RESPONSE
+            self.failed_distance = worst
+        self.check = None
         if pilot is not None:
-            pilot.tighten()
+            pilot.try_again()
         return None
 
     def _check(self, tol: float) -> tuple[EquilibriumCheck, np.ndarray]:

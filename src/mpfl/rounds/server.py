@@ -86,7 +86,7 @@ class Server:
         distance = _squared_distance(x, self.reference)
         self.gauge = Gauge(np.linalg.norm(x), np.float64(0.0), np.float64(1.0), distance, np.False_)
         server = self.method.server
-        self.pilot = None if server is None else Pilot(server, self.roster, self.method.local.steerable, self._tol)
+        self.pilot = None if server is None else Pilot(server, self.roster, self.method.local.steerable, self._tol, x)
         return table
 
     @property
