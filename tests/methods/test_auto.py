@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.linalg import block_diag
 from scipy.optimize import LinearConstraint, fsolve, linprog
 from scipy.special import expit, softmax
 
@@ -213,6 +214,46 @@ def test_routing_with_a_road_that_nobody_takes():
     assert relative_error(mpfl.solve(game).x, [flows] * 4) < 1e-7
     assert mpfl.check_equilibrium(game, [flows + np.array([0, 0, 0, 1e-12])] * 4).passed
     assert not mpfl.check_equilibrium(game, [flows + np.array([1e-4, -1e-4, 0, 1e-12])] * 4).passed
+
+
+@pytest.mark.parametrize(("players", "x0"), [(20, 1e-3), (50, 1e-6)])
+def test_a_slack_cap_charges_nothing_in_a_fishery(players, x0):
+    loss, cap = (lambda x, y: -jnp.log(x) - 0.9 * jnp.log(10 - x - y)), LinearConstraint(np.ones(players), ub=10)
+    game = scalar_game(*[loss] * players, x0=x0, constraint=mpfl.Box(1e-9, 10), observe=mpfl.Sum(), shared=cap)
+    result = mpfl.solve(game)
+    assert relative_error(result.x, np.full(players, 10 / (players + 0.9))) < 1e-7
+    assert result.multipliers == [0]
+
+
+@pytest.mark.parametrize("x0", [0.0, 1.0, 100.0])
+def test_proportional_fairness_on_one_link(x0):
+    losses = [lambda x, y: -jnp.log(x), lambda x, y: -4 * jnp.log(x)]
+    result = mpfl.solve(scalar_game(*losses, x0=x0, constraint=mpfl.Box(1e-9), shared=LinearConstraint([1, 1], ub=10)))
+    np.testing.assert_allclose([*np.hstack(result.x), *result.multipliers], [2, 8, 0.5], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("pull", "solvable"), [(1.0, True), (1e2, True), (1e4, False), (1e6, False)])
+def test_a_regression_on_the_calendar_year_is_right_or_not_converged(pull, solvable):
+    """A strong pull leaves a direction of common movement that is up to 1e11 times flatter than the rest."""
+    rng = np.random.default_rng(0)
+    features = np.dstack([np.ones((3, 60)), rng.uniform(2000, 2020, (3, 60)), rng.standard_normal((3, 60, 2))])
+    labels = features @ [1, 1e-3, 1, 1] + rng.standard_normal((3, 60))
+
+    def loss(own, others, sample):
+        return (sample[0] @ own - sample[1]) ** 2 + pull * ((own - others) ** 2).sum()
+
+    players = [mpfl.Player(loss, np.zeros(4), table) for table in zip(features, labels, strict=True)]
+    result = mpfl.solve(mpfl.Game(players, mpfl.Mean()), throw=False, max_rounds=600)
+    rows = np.r_[block_diag(*features), np.sqrt(90 * pull) * np.kron(np.eye(3) - 1 / 3, np.eye(4))]
+    answer = np.linalg.lstsq(rows, np.r_[labels.ravel(), np.zeros(12)], rcond=0)[0]
+    assert relative_error(result.x, answer) < 1e-6 if result.converged else not solvable
+    assert result.status != "diverged"
+
+
+@pytest.mark.parametrize("kind", [np.int16, np.uint8])
+def test_narrow_whole_numbers_in_data_do_not_wrap(kind):
+    player = mpfl.Player(lambda own, _, row: (own - row[0] ** 2 - (row[1] - row[0])) ** 2, 0.0, kind([[200, 100]]))
+    assert mpfl.solve(mpfl.Game([player])).x[0] == pytest.approx(39_900, rel=1e-8)
 
 
 def test_a_million_samples_take_one_pass_a_round():

@@ -13,7 +13,7 @@ from mpfl.methods.compressors import require_count
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 12, 300
 _MOST_STORED_VALUES = 2**22
 _LEAST_NEWEST_WEIGHT = 0.2
-_ALIGNED = 0.7
+_ALIGNED, _LEAST_REPULSION = 0.7, 0.01
 
 
 class Anderson(eqx.Module):
@@ -101,7 +101,8 @@ class History:
             return False
         before, last = self._slots[-2:]
         move, residual = self.moves[last], self.residuals[last]
-        return all(v @ move > _ALIGNED * norm(v) * norm(move) for v in (residual, residual - self.residuals[before]))
+        aligned = (v @ move > _ALIGNED * norm(v) * norm(move) for v in (residual, residual - self.residuals[before]))
+        return self.gain() > _LEAST_REPULSION and all(aligned)
 
     def extrapolate(self, distrust: float) -> Extrapolation:
         """Combine the points, taking each residual to be off by the fraction `distrust`."""

@@ -41,6 +41,8 @@ class Lookout:
     landmark_length: float = math.inf
     peak: float = 0.0
     first_size: float = 0.0
+    slowness: float = 0.0
+    """The most distance that halving the residual has taken, per unit of that residual."""
 
     def note(self, roster: Roster, x: np.ndarray) -> None:
         """Take in a joint strategy, in the game's units."""
@@ -72,6 +74,8 @@ class Lookout:
 
         weights = np.pad(scale, (0, len(reading.point) - count))
         lengths = np.array([reading.length, norm(reading.residual * weights)])
+        if self._hidden_error(reading.length) > allowed[0]:
+            return False
         errors = epoch.history.magnification(epoch.pull, weights) * reading.length
         if (np.clip(errors, lengths, _MOST_MAGNIFICATION * lengths) > allowed).any():
             return False
@@ -83,14 +87,28 @@ class Lookout:
         gaps = (reading.residual[: len(calibration.units)] * calibration.units * calibration.stiffness)[count:]
         return bool((np.abs(gaps) <= _SLACK_OF_PARTS * self.tol * (abs(roster.shared.matrix) @ np.abs(x))).all())
 
+    def is_too_slow_for_float64(self, length: float, size: float) -> bool:
+        """Whether a residual that can fall no further may still hide a hundred times the tolerance."""
+        return 0 < 100 * self.tol * size < self._hidden_error(max(length, 1e-16 * size))
+
+    def _hidden_error(self, length: float) -> float:
+        """A residual's error if it lies along the slowest direction met. A mildly slow one is usually a plateau."""
+        return length * self.slowness * min(1.0, self.slowness / 1e4)
+
+    def mark(self, reading: Reading) -> None:
+        """Take in a reading, for the landmark."""
+        if reading.length < self.landmark_length / 2:
+            if self.landmark_length > NOISE * norm(self.landmark):
+                self.slowness = max(self.slowness, float(norm(reading.point - self.landmark)) / self.landmark_length)
+            self.landmark, self.landmark_length = reading.point, reading.length
+
     def sees_drift(self, epoch: Epoch, reading: Reading) -> bool:
         """Whether the run has travelled out of all proportion to a residual that does not fall."""
-        if reading.length < self.landmark_length / 2:
-            self.landmark, self.landmark_length = reading.point, reading.length
         is_trial = reading.length > 4 * epoch.best_length
         if is_trial or self.landmark_length <= NOISE * norm(self.landmark):  # or wandering among equilibria
             return False
-        return bool(norm(reading.point - self.landmark) > _ENDLESS_DRIFT * max(reading.length, self.landmark_length))
+        endless = max(_ENDLESS_DRIFT * max(reading.length, self.landmark_length), 1e4 * self.first_size)
+        return bool(norm(reading.point - self.landmark) > endless)
 
     def is_beyond_all_bounds(self, point: np.ndarray) -> bool:
         return bool(norm(point) > _DIVERGENT_GROWTH * max(self.first_size, 1.0))

@@ -113,8 +113,10 @@ class Pilot:
             )
             self._state.step_bits = MOST_STEP_BITS
             return self._return(x) if astray else step
-        if was_forecasting and state.settled:
-            state.step_bits = _FEWEST_STEP_BITS  # the true total, which the check needs, travels with a step
+        if state.settled and (was_forecasting or state.price_steps.any()):
+            # The check needs the true total, and the tolls of the multipliers. They travel with a step.
+            state.prices, state.price_steps = self.multipliers(), np.zeros_like(state.prices)
+            state.step_bits = _FEWEST_STEP_BITS
         return step if state.step_bits else None
 
     def _return(self, x: np.ndarray) -> np.ndarray:
@@ -160,6 +162,8 @@ class Pilot:
             state.forecast.fit(self._roster, state.calibration, damping)
         if not state.calibration.was_stale:
             state.trouble = state.suspicion
+        else:
+            state.lookout.slowness = 0.0
         state.fallback.merit = state.lookout.landmark_length = math.inf  # measured in the old units
         state.suspicion = Trouble.NONE
         self._begin_epoch(point / state.units)
@@ -181,12 +185,12 @@ class Pilot:
             return None
         state.retreats, lookout.first_size = 0, lookout.first_size or float(norm(reading.point)) + reading.length
         epoch.observe(reading)
+        lookout.mark(reading)
 
         damping = max(1.0, self.control.damping)  # more of it shortens the residual, but not the error
         if reading.length * damping <= ROUNDING * lookout.sizes(reading.point, self.scale)[0]:
-            state.phase, state.settled = Phase.REST, True
-            if np.abs(reading.point[: self._size] * self.scale).max() > RUNAWAY:
-                state.trouble = Trouble.DIVERGED
+            self._rest(reading.point, reading.length)
+            state.settled = state.phase is Phase.REST
         elif lookout.is_accurate(self._roster, state.calibration, state.forecast, epoch, reading):
             state.settled = True
         elif state.drifts and lookout.is_beyond_all_bounds(epoch.best):
@@ -201,10 +205,20 @@ class Pilot:
         else:
             size = lookout.sizes(epoch.best, self.scale, at_rest=epoch.idle >= epoch.patience)[0]
             if epoch.idle > 5 and epoch.best_length * damping <= min(NOISE, lookout.tol or NOISE) * size:
-                state.phase = Phase.REST
+                self._rest(epoch.best, epoch.best_length)
                 return Move(epoch.best - reading.point)
             return epoch.next_move() or self._end_epoch(reading.point)
         return None
+
+    def _rest(self, point: np.ndarray, length: float) -> None:
+        """The residual is down to rounding."""
+        state, size = self._state, self._state.lookout.sizes(point, self.scale, at_rest=True)[0]
+        state.phase = Phase.REST
+        if np.abs(point[: self._size] * self.scale).max() > RUNAWAY:
+            state.trouble = Trouble.DIVERGED
+        elif self._steerable and state.lookout.is_too_slow_for_float64(length, size):
+            state.suspicion = Trouble.STALLED
+            state.phase, state.mode = Phase.CALIBRATE, Mode.CALIBRATE
 
     def _end_epoch(self, point: np.ndarray) -> Move | None:
         state, epoch, calibration = self._state, self._state.epoch, self._state.calibration

@@ -56,7 +56,7 @@ class PilotState:
     stale: bool = False
     trouble: Trouble = Trouble.NONE
     suspicion: Trouble = Trouble.NONE
-    """What a drift will be called, unless calibrating again shows that the units were to blame."""
+    """What a drift or a standstill will be called, unless calibrating again shows that the units were to blame."""
     drifts: int = 0
     undefined_at: int = -1
 

@@ -47,14 +47,12 @@ class ProximalResponse(LocalWork):
 
     def propose(self, prepared: Responder, situation: Situation, memory: Memory) -> Proposal:
         x, others, control = situation.x, situation.others, situation.control or Control()
-        calls, priced = 0, situation.tolls is not None
+        calls = 0
         if control.mode is Mode.CALIBRATE or situation.round == 0:
             scales = situation.scales or (np.ones_like(x), np.ones_like(others))
             found, costs = prepared.measure(x, others, scales)
             calls = int(costs.sum())
-            memory = memory._replace(
-                stiffness=found.stiffness, survey=memory.survey.calibrated(x, found, scales, priced)
-            )
+            memory = memory._replace(stiffness=found.stiffness, survey=memory.survey.calibrated(x, found, scales))
             if control.mode is Mode.CALIBRATE:
                 return Proposal(None, np.concatenate([found.stiffness, found.influence], axis=1), memory, calls)
 
@@ -70,10 +68,10 @@ class ProximalResponse(LocalWork):
         if control.mode in (Mode.OPTIMISTIC_START, Mode.OPTIMISTIC):
             memory = memory._replace(last_others=others, last_tolls=tolls)
 
-        response = Response(prepared, x, others, linear + tolls, control.damping, priced)
-        if control.mode is Mode.RESPOND:
+        response = Response(prepared, x, others, linear + tolls, control.damping)
+        if control.mode is Mode.RESPOND and situation.tolls is None:
             y, survey = response.solve_and_survey(memory.survey, int(situation.round))
             memory = memory._replace(survey=survey)
-        else:  # the fallback's proof needs fixed weights that the server knows
+        else:  # the prices' steps and the fallback's proof need fixed weights that the server knows
             y = response.solve(memory.survey._replace(hold=memory.stiffness), x)
         return Proposal(y, note, memory, calls + correction_calls + response.oracle_calls)

@@ -40,10 +40,8 @@ class Survey(NamedTuple):
         own = np.zeros_like(x)
         return Survey(own, own, np.full_like(x, np.inf), own, own, np.zeros_like(others), np.zeros(len(x), int))
 
-    def calibrated(
-        self, x: np.ndarray, found: Sensitivity, scales: tuple[np.ndarray, np.ndarray], priced: bool
-    ) -> "Survey":
-        hold = _hold(found, priced)
+    def calibrated(self, x: np.ndarray, found: Sensitivity, scales: tuple[np.ndarray, np.ndarray]) -> "Survey":
+        hold = _hold(found)
         least_hold = np.where(np.isinf(self.least_hold), _SLACKEST * hold, np.minimum(hold, self.least_hold))
         return Survey(x, hold, least_hold, found.curvature, *scales, np.zeros_like(self.taken))
 
@@ -64,7 +62,6 @@ class Response:
     others: np.ndarray
     linear: np.ndarray
     damping: float
-    priced: bool
     oracle_calls: int = 0
 
     def solve(self, survey: Survey, start: np.ndarray, members: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -105,7 +102,7 @@ class Response:
         self.oracle_calls += int(calls[members].sum())
         return survey._replace(
             point=_merged(members, point, survey.point),
-            hold=_merged(members, np.maximum(_hold(found, self.priced), survey.least_hold), survey.hold),
+            hold=_merged(members, np.maximum(_hold(found), survey.least_hold), survey.hold),
             curvature=_merged(members, found.curvature, survey.curvature),
         )
 
@@ -114,10 +111,8 @@ class Response:
         return Problem(self.others, self.linear, self.x, weight, start, survey.curvature + weight)
 
 
-def _hold(found: Sensitivity, priced: bool) -> np.ndarray:
+def _hold(found: Sensitivity) -> np.ndarray:
     """Only the coupling needs damping. The less that own curvature adds, the sooner flat directions are solved."""
-    if priced:  # the prices' steps are fitted to the whole stiffness
-        return found.stiffness
     coupling = np.sqrt(np.maximum(found.stiffness**2 - found.curvature**2, 0.0))
     return np.maximum(coupling, _LEAST_COUPLING * found.stiffness)
 

@@ -68,7 +68,7 @@ class Intake:
         return self.traced[key]
 
     def _array(self, leaf: Any) -> tuple[np.ndarray, bool]:
-        """A leaf as an array with float64 for floats, and whether all of it is finite."""
+        """A leaf as an array of 64-bit numbers, or of booleans, and whether all of it is finite."""
         if id(leaf) not in self.converted:
             with _blaming("an array of its data or params cannot be read"):
                 array = np.asarray(leaf)
@@ -76,6 +76,8 @@ class Intake:
                 raise InputError(f"its data and params must hold real numbers, not {array.dtype}")
             if array.dtype.kind == "f":
                 array = array.astype(np.float64, copy=False)
+            elif array.dtype.kind != "b" and np.can_cast(array.dtype, np.int64):  # else 200² in int16 is negative
+                array = array.astype(np.int64, copy=False)
             self.converted[id(leaf)] = leaf, array, bool(np.isfinite(array).all())
         return self.converted[id(leaf)][1:]
 
