@@ -139,7 +139,7 @@ def generated_targets(seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=100_000, help="seeds below 10,000 were used in development")
+    parser.add_argument("--first-seed", type=int, default=200_000, help="lower seeds were used in development")
     parser.add_argument("--games", type=int, default=500)
     options = parser.parse_args()
     targets = [*paper_targets("quadratic", 150, 250), *paper_targets("spectrum", 30, 50), twelve_player_target()]

@@ -82,3 +82,16 @@ def test_a_gain_beside_a_pole_is_seen(effort, gain):
 def test_a_distant_start_does_not_excuse_a_wrong_point():
     game = mpfl.Game([mpfl.Player(lambda own, *_: (own - 5) ** 2, 1e15)])
     assert [mpfl.check_equilibrium(game, [x]).passed for x in (0.0, 4.0, 5.0)] == [False, False, True]
+
+
+def test_rounding_does_not_tempt_indifferent_players():
+    """Each one's slope is what is left of two terms that cancel."""
+
+    def loss(own, others, _, pull, push):
+        return (pull * own[0]) * others[0] - push * own[0]
+
+    rng = np.random.default_rng(0)
+    x, pulls = rng.uniform(-1, 1, 2000), rng.uniform(1, 2, 2000)
+    pushes = pulls * (x.sum() - x) * (1 + 1e-15 * rng.standard_normal(2000))
+    players = [mpfl.Player(loss, np.zeros(1), None, {"pull": a, "push": b}) for a, b in zip(pulls, pushes, strict=True)]
+    assert mpfl.check_equilibrium(mpfl.Game(players, mpfl.Sum()), list(x)).passed

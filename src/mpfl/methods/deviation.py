@@ -74,7 +74,7 @@ def find_deviations(group: Group, x: np.ndarray, others: np.ndarray, tolls: np.n
         lowest = np.where(plunged | better, np.minimum(lowest, value), lowest)
 
     # A short move that gains a good part of what any move changes is on a cliff, where nearness means nothing.
-    on_a_cliff = firm.start_value - firm.value > np.maximum(spread / 10, 1e-9 * np.abs(current))
+    on_a_cliff = firm.start_value - firm.value > np.maximum(spread / 10, 1e-9 * (np.abs(current) + energy(x)))
     distances = np.where(on_a_cliff, np.maximum(distances, reach[:, 0]), distances)
     gains = np.maximum(current - lowest, 0.0)
     undefined = np.isnan(distances) | np.isnan(gains)
