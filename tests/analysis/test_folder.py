@@ -76,8 +76,8 @@ def test_a_crash_while_files_are_swapped_does_not_block_the_next_run(tmp_path, m
 def test_the_record_reaches_no_file_outside_its_folder(tmp_path):
     save(tmp_path, "mine", "a")
     (tmp_path / "out").mkdir()
-    digests = json.loads((tmp_path / RECORD).read_text())["result"]["a"]
-    (tmp_path / "out" / RECORD).write_text(json.dumps({"result": {"../a": digests}}))
+    digests = json.loads((tmp_path / RECORD).read_text())["outputs"]["result"]["a"]
+    (tmp_path / "out" / RECORD).write_text(json.dumps({"version": 1, "outputs": {"result": {"../a": digests}}}))
     save(tmp_path / "out", "new", "b")
     assert (tmp_path / "a").read_text() == "mine"
 

@@ -1,13 +1,13 @@
 """A folder of output, in which a run replaces an earlier run's files, and never the user's or another command's."""
 
 import hashlib
-import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel
 
 from mpfl.errors import InputError
 from mpfl.files import atomic_write, locked
@@ -19,6 +19,11 @@ _MAX_BYTES = 1 << 20
 
 _Record = dict[str, dict[str, list[str]]]
 """The SHA-256 digests of the files that were written here, by output and name. One that matches none is the user's."""
+
+
+class _RecordFile(BaseModel):
+    version: Literal[1]
+    outputs: _Record
 
 
 class Destination:
@@ -107,13 +112,14 @@ class Destination:
         path = self.folder / RECORD
         if not path.exists():
             return {}
-        with damage_refused(path, "a record of saved files"):
-            return TypeAdapter(_Record).validate_json(read_text(path, max_bytes=_MAX_BYTES))
+        with damage_refused(path, "a record of saved files in version 1"):
+            return _RecordFile.model_validate_json(read_text(path, max_bytes=_MAX_BYTES)).outputs
 
     def _write_record(self, others: _Record, *runs: dict[str, str]) -> None:
         files = {name: [run[name] for run in runs if name in run] for name in sorted(set().union(*runs))}
+        content = _RecordFile(version=1, outputs=others | {self._output: files})
         with atomic_write(self.folder / RECORD) as file:
-            file.write(json.dumps(others | {self._output: files}, indent=2).encode() + b"\n")
+            file.write(content.model_dump_json(indent=2).encode() + b"\n")
 
 
 def _digest(path: Path) -> str:
