@@ -28,7 +28,7 @@ ROUNDS = 200
 
 
 def solving(feature, folder, scale, runner):
-    from mpfl.methods.names import parse_method
+    from mpfl.cli.names import parse_method
 
     workload = SOLVES[feature]
     spec, settings = workload.prepare(folder, scale)

@@ -11,7 +11,7 @@ from benchmarks.baselines import numba_loop, plain_loop, stacked, users_loss
 from benchmarks.harness import Target, best_seconds, report
 from benchmarks.known import quadratic_system, solve_system
 from mpfl.arrays import compile_with
-from mpfl.rounds.channel import Channel
+from mpfl.messages.channel import Channel
 
 STEP_SIZE, STEPS, BATCH, ROUNDS = 5e-4, 20, 10, 4000
 WHOLE_SOLVE = 17_000

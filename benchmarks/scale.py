@@ -22,8 +22,8 @@ import scipy.sparse
 import mpfl
 from benchmarks.harness import Target, print_table, report
 from mpfl.games.catalog import load
-from mpfl.games.tables.writing import write_csv
-from mpfl.runners.solve import solve
+from mpfl.solving import solve
+from mpfl.storage.tables.writing import write_csv
 
 HOURS = 24
 GROWTH_TARGET = 1.2  # of time and memory, relative to the growth in players

@@ -8,7 +8,7 @@ from scipy.optimize import LinearConstraint
 
 import mpfl
 from benchmarks.scale import sparse_graph, write_fleet
-from mpfl.games.tables.writing import write_csv
+from mpfl.storage.tables.writing import write_csv
 
 PLAYERS, HOURS = 8, 24
 SETS = {

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from mpfl.analysis.results import load_result
 from mpfl.cli.app import app
+from mpfl.storage.results import load_result
 from tests.games import central
 from tests.games.samples import EXAMPLE, columns_of
 

@@ -8,7 +8,7 @@ import pytest
 import mpfl
 from mpfl.games import load, load_player, load_roster, load_terms, own_sheets, split
 from mpfl.games.catalog import open_source
-from mpfl.runners.description import describe_game, difference
+from mpfl.storage.description import describe_game, difference
 from tests.games.samples import load_table, template
 
 IN_PARTS = """\

@@ -11,8 +11,8 @@ from scipy.special import expit, softmax
 import mpfl
 from benchmarks.generated import generate
 from benchmarks.known import published_games, quadratic_system, solve_system, spectrum_system
-from mpfl.methods import pilot
-from mpfl.methods.local_work import Mode
+from mpfl.local.work import Mode
+from mpfl.server import pilot
 
 
 def relative_error(x, answer):

@@ -9,10 +9,10 @@ from hypothesis.extra.numpy import arrays
 from scipy.stats import chisquare
 
 import mpfl
-from mpfl.methods.packing import pack, unpack
-from mpfl.model import randomness
-from mpfl.rounds.channel import Channel
-from mpfl.rounds.layout import Layout
+from mpfl import randomness
+from mpfl.messages.channel import Channel
+from mpfl.messages.layout import Layout
+from mpfl.messages.packing import pack, unpack
 
 DIMENSION = 11
 UNBIASED = [mpfl.RandK(1), mpfl.RandK(4), mpfl.Quantize(1), mpfl.Quantize(3), mpfl.Quantize(8), mpfl.Natural()]

@@ -6,8 +6,8 @@ import pytest
 
 import mpfl
 from benchmarks.known import quadratic_system, solve_system
-from mpfl.methods.names import parse_method
-from mpfl.model import randomness
+from mpfl import randomness
+from mpfl.cli.names import parse_method
 
 EXACT = mpfl.Uncompressed("float64")
 

@@ -14,7 +14,7 @@ import mpfl
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.site import Site
 from mpfl.runners import archive
-from mpfl.runners.solve import plan
+from mpfl.solving import plan
 from tests.runners.grpc.games import assert_same_run, trio
 
 TOP_K = mpfl.c_pearl_sgd(0.05, 5, 4, mpfl.TopK(1))

@@ -14,7 +14,7 @@ import pytest
 import mpfl
 from mpfl.runners import archive
 from mpfl.runners.local import LocalRunner
-from mpfl.runners.solve import plan
+from mpfl.solving import plan
 from tests.runners.grpc.federation import Federation
 from tests.runners.grpc.games import assert_same_run, trio
 

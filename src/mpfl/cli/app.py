@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 
 from mpfl.cli import federation, init, research, solve
 from mpfl.errors import InputError, MpflError
-from mpfl.games.text import printable
+from mpfl.text import printable
 
 _CACHE_BYTES = 32 << 20  # about 1,000 programs. JAX reads the age of each whenever it adds one
 

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from mpfl.cli import options
-from mpfl.games.text import printable
 from mpfl.runners.grpc.settings import DEFAULT_ADDRESS, DEFAULT_DAYS, DEFAULT_TIMEOUT
+from mpfl.text import printable
 
 app = typer.Typer()
 credentials_app = typer.Typer(no_args_is_help=True, help="Make and manage a federation's keys and certificates.")
@@ -66,17 +66,17 @@ def serve(
     """Coordinate a federation, from the game's public description alone. Run it again to resume."""
     budget = run.budget()
 
-    from mpfl.analysis.report.wording import succeeded
-    from mpfl.analysis.results import FILES, load_result, result_destination, write_result
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
-    from mpfl.games.summary import Summary
+    from mpfl.report.wording import succeeded
     from mpfl.rounds.result import Status
-    from mpfl.runners.archive import Shelf
     from mpfl.runners.grpc.authority import Authority
     from mpfl.runners.grpc.coordinator import Coordinator
     from mpfl.runners.remote.dispatch import compute_inline
-    from mpfl.runners.solve import plan
+    from mpfl.solving import plan
+    from mpfl.storage.archive import Shelf
+    from mpfl.storage.results import FILES, load_result, result_destination, write_result
+    from mpfl.summary import Summary
 
     compute_inline()
     with output.stdout_kept_clean(run.as_json), _logging_to_stderr():
@@ -132,14 +132,14 @@ def join(
     ] = None,
 ) -> None:
     """Play in a federation as the player whom the certificate names, from its own files alone."""
-    from mpfl.analysis.folder import Destination
-    from mpfl.analysis.results import to_json, write_json
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
     from mpfl.rounds.result import Status
     from mpfl.runners.grpc.identity import Identity
     from mpfl.runners.grpc.member import join as join_federation
     from mpfl.runners.remote.dispatch import compute_inline
+    from mpfl.storage.folder import Destination
+    from mpfl.storage.results import to_json, write_json
 
     compute_inline()
     with output.stdout_kept_clean(as_json), _logging_to_stderr():

@@ -14,7 +14,7 @@ import typer
 from mpfl.errors import InputError
 
 if TYPE_CHECKING:
-    from mpfl.methods.method import Method
+    from mpfl.rounds.method import Method
     from mpfl.rounds.result import Result
 
 
@@ -122,7 +122,7 @@ def chosen_method(
     proximal: float | None,
 ) -> "Method":
     """The method that the options describe."""
-    from mpfl.methods.names import parse_method
+    from mpfl.cli.names import parse_method
 
     step: Any = step_size if step_size in (None, "theory") else _positive("--step-size", step_size, "theory")
     return parse_method(

@@ -13,7 +13,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mpfl.analysis.report.wording import (
+from mpfl.errors import InputError
+from mpfl.games.source import LoadedGame
+from mpfl.report.wording import (
     Excerpt,
     excerpt,
     explanation,
@@ -23,12 +25,10 @@ from mpfl.analysis.report.wording import (
     traffic,
     verdict,
 )
-from mpfl.analysis.results import FILES, describe, result_destination, to_json, write_json, write_result
-from mpfl.errors import InputError
-from mpfl.games.source import LoadedGame
-from mpfl.games.summary import Summary
-from mpfl.games.text import printable
 from mpfl.rounds.result import Result
+from mpfl.storage.results import FILES, describe, result_destination, to_json, write_json, write_result
+from mpfl.summary import Summary
+from mpfl.text import printable
 
 MAX_ROWS = 24
 MAX_COLUMNS = 7
@@ -67,7 +67,7 @@ def summarize_and_save(loaded: LoadedGame, result: Result, folder: Path | None) 
 
 
 def _write_summary(loaded: LoadedGame, result: Result, summary: Summary, folder: Path) -> None:
-    from mpfl.analysis.report.page import write_report
+    from mpfl.report.page import write_report
 
     write_json(folder / "summary.json", to_json(summary.values))
     for sheet in summary.sheets:

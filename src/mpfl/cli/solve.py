@@ -39,11 +39,11 @@ def solve(
             raise InputError("--ray-address needs --runner ray.")
         os.environ["RAY_ADDRESS"] = ray_address
 
-    from mpfl.analysis.report.wording import succeeded
-    from mpfl.analysis.results import load_result, result_destination
     from mpfl.cli import output
     from mpfl.games.catalog import load
-    from mpfl.runners.solve import solve as solve_game
+    from mpfl.report.wording import succeeded
+    from mpfl.solving import solve as solve_game
+    from mpfl.storage.results import load_result, result_destination
 
     with output.stdout_kept_clean(run.as_json):
         recipe = run.recipe()

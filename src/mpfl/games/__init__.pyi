@@ -1,3 +1,6 @@
+from .catalog import Chart as Chart
+from .catalog import Sheet as Sheet
+from .catalog import Summary as Summary
 from .catalog import charging as charging
 from .catalog import cournot as cournot
 from .catalog import load as load
@@ -11,6 +14,3 @@ from .source import LoadedGame as LoadedGame
 from .spectrum import spectrum as spectrum
 from .splitting import Split as Split
 from .splitting import split as split
-from .summary import Chart as Chart
-from .summary import Sheet as Sheet
-from .summary import Summary as Summary

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mpfl.errors import InputError
+from mpfl.game.game import Game
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
 from mpfl.games.source import LoadedGame, Share, Source, player_named
-from mpfl.games.text import counted, some, suggest
-from mpfl.model.game import Game
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
+from mpfl.text import counted, some, suggest
 
 
 class BuiltIn(Source):

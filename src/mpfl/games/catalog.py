@@ -11,15 +11,17 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mpfl.errors import InputError
+from mpfl.game.game import Game
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
 from mpfl.games.built_in import BuiltIn
 from mpfl.games.game_file import read_keys
 from mpfl.games.python_file import PythonFile
 from mpfl.games.source import LoadedGame, Source
-from mpfl.games.summary import Sheet
-from mpfl.games.text import some, suggest
-from mpfl.model.game import Game
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
+from mpfl.summary import Chart as Chart
+from mpfl.summary import Sheet as Sheet
+from mpfl.summary import Summary as Summary
+from mpfl.text import some, suggest
 
 Spec = str | os.PathLike[str]
 

@@ -16,11 +16,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
-from mpfl.games.inputs import read_text
 from mpfl.games.source import Share, Source
-from mpfl.games.summary import Sheet
-from mpfl.games.tables.spec import TableSpec
-from mpfl.games.text import some, suggest
+from mpfl.storage.inputs import read_text
+from mpfl.storage.tables.spec import TableSpec
+from mpfl.summary import Sheet
+from mpfl.text import some, suggest
 
 FORMAT_VERSION = 1
 MAX_BYTES = 16 << 20

@@ -11,14 +11,14 @@ from typing import Any
 
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
-from mpfl.games.inputs import require_file
+from mpfl.game.game import Game
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
 from mpfl.games.source import LoadedGame, Share, Source, player_named, require_player
-from mpfl.games.summary import Summary
-from mpfl.games.text import counted, some, suggest
-from mpfl.model.game import Game
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
 from mpfl.rounds.result import Result
+from mpfl.storage.inputs import require_file
+from mpfl.summary import Summary
+from mpfl.text import counted, some, suggest
 
 MAX_BYTES = 64 << 20
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from mpfl.arrays import Array
-from mpfl.model.game import Game
-from mpfl.model.player import Player
+from mpfl.game.game import Game
+from mpfl.game.player import Player
 
 
 def quadratic(

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from mpfl.errors import InputError
-from mpfl.games.summary import Sheet, Summary
-from mpfl.games.text import some, suggest
-from mpfl.model.game import Game
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
+from mpfl.game.game import Game
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
 from mpfl.rounds.result import Result
+from mpfl.summary import Sheet, Summary
+from mpfl.text import some, suggest
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from mpfl.arrays import Array
-from mpfl.model.game import Game
-from mpfl.model.observation import Neighbors
-from mpfl.model.player import Player
+from mpfl.game.game import Game
+from mpfl.game.observation import Neighbors
+from mpfl.game.player import Player
 
 TRUTH = np.array([0.3, 0.3, 0.3, 0.0, 0.0, 0.3, 0.3, 0.3])
 """The two transmitters' coefficients on the four basis functions."""

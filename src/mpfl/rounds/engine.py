@@ -4,8 +4,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mpfl.methods.deviation import Deviations
-from mpfl.methods.local_work import Control
+from mpfl.local.deviation import Deviations
+from mpfl.local.work import Control
 from mpfl.rounds.links import Parts
 from mpfl.rounds.server import Server
 from mpfl.rounds.snapshot import Snapshot

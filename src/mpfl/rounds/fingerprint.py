@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from mpfl.arrays import Array
-from mpfl.model.group import Group
-from mpfl.model.program import Shared
+from mpfl.oracles.jax.group import Group
+from mpfl.oracles.jax.program import Shared
 
 
 def fingerprints(group: Group, x0: np.ndarray) -> np.ndarray:

@@ -7,13 +7,13 @@ import numpy as np
 
 from mpfl.arrays import Part
 from mpfl.errors import InputError
-from mpfl.methods.compressors import Uncompressed
-from mpfl.methods.local_work import Control, Mode
-from mpfl.methods.method import Method
-from mpfl.methods.minifloat import Minifloat
-from mpfl.model.observation import View
-from mpfl.model.roster import Roster
-from mpfl.rounds.channel import Channel, Messages
+from mpfl.game.observation import View
+from mpfl.game.roster import Roster
+from mpfl.local.work import Control, Mode
+from mpfl.messages.channel import Channel, Messages
+from mpfl.messages.compressors import Uncompressed
+from mpfl.messages.minifloat import Minifloat
+from mpfl.rounds.method import Method
 
 Parts = dict[str, Messages]
 """The messages of one direction of a round, by the names that `Links.up` or `Links.down` gives."""

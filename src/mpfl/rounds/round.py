@@ -9,11 +9,11 @@ from typing import NamedTuple
 import equinox as eqx
 
 from mpfl.arrays import Array, Part, PyTree, namespace
-from mpfl.methods.local_work import Control, LocalWork, Mode, Situation
-from mpfl.methods.pilot import Pilot
-from mpfl.model.partition import Partition
-from mpfl.model.shape import Shape
+from mpfl.game.partition import Partition
+from mpfl.game.shape import Shape
+from mpfl.local.work import Control, LocalWork, Mode, Situation
 from mpfl.rounds.links import Links, Parts
+from mpfl.server.pilot import Pilot
 
 
 class SiteSetup(Part):

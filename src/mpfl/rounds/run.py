@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from mpfl.errors import InputError
-from mpfl.methods.accuracy import yardstick
-from mpfl.methods.local_work import Control, Mode
-from mpfl.methods.lookout import Trouble
+from mpfl.local.work import Control, Mode
 from mpfl.rounds.engine import Engine, Rows
 from mpfl.rounds.explain import explain
 from mpfl.rounds.links import CONTROL_BYTES
 from mpfl.rounds.result import EquilibriumCheck, Result, Status
 from mpfl.rounds.snapshot import Snapshot, nest, part
 from mpfl.rounds.stopping import Windows, judge
+from mpfl.server.accuracy import yardstick
+from mpfl.server.lookout import Trouble
 
 CHECK_BYTES = 9
 """A player's answer to the equilibrium check: its gain and distance as float32, and a flag."""

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from mpfl.arrays import Array, compile_with, namespace
-from mpfl.methods.local_work import Control
-from mpfl.methods.method import Method
-from mpfl.methods.pilot import Pilot
-from mpfl.model.roster import Roster
+from mpfl.game.roster import Roster
+from mpfl.local.work import Control
 from mpfl.rounds.links import Links, Parts
+from mpfl.rounds.method import Method
 from mpfl.rounds.round import ServerSetup, ServerState, combine
 from mpfl.rounds.snapshot import Snapshot, nest, part
+from mpfl.server.pilot import Pilot
 
 _DIVERGENT_GROWTH = 1e15
 

@@ -9,15 +9,15 @@ import numpy as np
 
 from mpfl.arrays import Array, compile_with, to_numpy
 from mpfl.errors import InputError
-from mpfl.methods.deviation import Deviations, find_deviations
-from mpfl.methods.local_work import Control
-from mpfl.methods.method import Method
-from mpfl.model.group import Group
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
-from mpfl.model.stacking import build_groups
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
+from mpfl.local.deviation import Deviations, find_deviations
+from mpfl.local.work import Control
+from mpfl.oracles.jax.group import Group
+from mpfl.oracles.jax.stacking import build_groups
 from mpfl.rounds.fingerprint import fingerprints
 from mpfl.rounds.links import Links, Parts
+from mpfl.rounds.method import Method
 from mpfl.rounds.round import SiteSetup, SiteState, commit, propose
 from mpfl.rounds.snapshot import Snapshot, nest, part
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpfl.methods.accuracy import yardstick
-from mpfl.methods.deviation import Deviations
+from mpfl.local.deviation import Deviations
 from mpfl.rounds.result import EquilibriumCheck
+from mpfl.server.accuracy import yardstick
 
 
 @dataclass

@@ -15,18 +15,18 @@ from typing import Any
 import numpy as np
 
 from mpfl.errors import InputError, MpflError
-from mpfl.methods.method import Method
-from mpfl.model.game import Game
-from mpfl.model.roster import Roster
+from mpfl.game.game import Game
+from mpfl.game.roster import Roster
 from mpfl.rounds.engine import Engine
+from mpfl.rounds.method import Method
 from mpfl.rounds.result import Result
 from mpfl.rounds.run import Limits, Run
 from mpfl.rounds.server import Server
 from mpfl.rounds.snapshot import StateLost
-from mpfl.runners.archive import reserved
-from mpfl.runners.checkpoints import DEFAULT_SECONDS, Checkpoints
-from mpfl.runners.description import describe_game, digest
 from mpfl.runners.watch import watching
+from mpfl.storage.archive import reserved
+from mpfl.storage.checkpoints import DEFAULT_SECONDS, Checkpoints
+from mpfl.storage.description import describe_game, digest
 
 PROGRESS_SECONDS = 5.0
 _MOST_SETBACKS = 10

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array, compile_with, to_numpy
-from mpfl.model.game import Game
+from mpfl.game.game import Game
 from mpfl.rounds.engine import Engine, Rows
 from mpfl.rounds.result import Result
 from mpfl.rounds.round import ServerSetup, ServerState, SiteSetup, SiteState, commit, propose
 from mpfl.rounds.server import Gauge, Server, combine_and_gauge
 from mpfl.rounds.site import Site
-from mpfl.runners.archive import reserved
 from mpfl.runners.job import Job, Runner
+from mpfl.storage.archive import reserved
 
 _LONGEST_CHUNK = 4096
 _CHUNK_SECONDS = 0.2

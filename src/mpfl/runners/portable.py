@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from mpfl.errors import InputError
-from mpfl.model.shape import Shape
+from mpfl.game.shape import Shape
 
 
 class Portable:

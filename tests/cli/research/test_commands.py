@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from mpfl.analysis.paper import FIGURES
-from mpfl.analysis.sweep import driver
 from mpfl.cli.app import app
+from mpfl.research.paper import FIGURES
+from mpfl.research.sweep import driver
 
 DOCS = Path(__file__).parents[3] / "docs"
 ROTATION = """

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mpfl import InputError
-from mpfl.games.tables.hourly import read_hourly_load
-from mpfl.games.tables.spec import TableSpec
+from mpfl.storage.tables.hourly import read_hourly_load
+from mpfl.storage.tables.spec import TableSpec
 
 LOAD = np.arange(100.5, 148).reshape(2, 24)
 MOMENTS = [datetime(2024, 2, 1) + timedelta(hours=hour) for hour in range(48)]

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpfl import InputError
-from mpfl.games.tables import grids
-from mpfl.games.tables.reading import read_table
-from mpfl.games.tables.spec import TableSpec
-from mpfl.games.tables.spelling import read_number, read_time_of_day
-from mpfl.games.tables.writing import escape, unescape, write_csv
+from mpfl.storage.tables import grids
+from mpfl.storage.tables.reading import read_table
+from mpfl.storage.tables.spec import TableSpec
+from mpfl.storage.tables.spelling import read_number, read_time_of_day
+from mpfl.storage.tables.writing import escape, unescape, write_csv
 
 CLEAN = "unit,capacity,cost_slope\nÉvry 1,1200.5,0.25\nB,30,1.125\n"
 READ = (["Évry 1", "B"], [1200.5, 30.0], [0.25, 1.125])

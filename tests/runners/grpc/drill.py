@@ -14,12 +14,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 import mpfl
-from mpfl.analysis.results import load_result, save_result
 from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.grpc.coordinator import Coordinator
 from mpfl.runners.grpc.member import join
 from mpfl.runners.grpc.settings import split_address
-from mpfl.runners.solve import plan
+from mpfl.solving import plan
+from mpfl.storage.results import load_result, save_result
 from tests.runners.grpc import processes
 from tests.runners.grpc.federation import enrol
 from tests.runners.grpc.games import NAMES, chain, trio

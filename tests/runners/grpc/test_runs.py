@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import mpfl
-from mpfl.methods.names import METHODS, parse_method
+from mpfl.cli.names import METHODS, parse_method
 from mpfl.runners.grpc.methods import agreed_method
 from mpfl.runners.remote import wire_pb2 as wire
 from tests.runners.grpc.federation import PATIENCE, tap

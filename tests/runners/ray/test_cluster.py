@@ -22,12 +22,12 @@ import pytest
 from typer.testing import CliRunner
 
 import mpfl
-from mpfl.analysis.sweep import sweep
 from mpfl.cli.app import app
+from mpfl.research.sweep import sweep
 from mpfl.runners.ray.actors import Actors
 from mpfl.runners.ray.runner import RayRunner
 from mpfl.runners.ray.tasks import map_unordered
-from mpfl.runners.solve import plan
+from mpfl.solving import plan
 from tests.runners.grpc.games import assert_same_run, beyond_float32, chain, networks, trio
 from tests.runners.grpc.processes import await_end
 from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
@@ -177,7 +177,7 @@ def test_a_worker_gets_its_gpu_a_scripts_classes_and_objects_from_the_store(clus
 
 
 def test_a_sweep_returns_the_local_table_although_a_node_dies(cluster, tmp_path, monkeypatch):
-    from mpfl.analysis.sweep.store import Store
+    from mpfl.research.sweep.store import Store
 
     game, save, saved = trio(), Store.save, []
     local = sweep(game, SVRG, **GRID)

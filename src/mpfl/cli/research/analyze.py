@@ -10,10 +10,10 @@ import typer
 from mpfl.cli import options
 from mpfl.cli.research import common
 from mpfl.errors import InputError
-from mpfl.games.text import printable
+from mpfl.text import printable
 
 if TYPE_CHECKING:
-    from mpfl.analysis.theory import Constants, Guarantee
+    from mpfl.research.theory import Constants, Guarantee
 
 _CONSTANTS = {
     "mu": "μ, strong monotonicity",
@@ -55,10 +55,10 @@ def analyze(
     if not 0 < target < 1:
         raise InputError(f"--target takes an error between 0 and 1, not {target}.")
 
-    from mpfl.analysis import theory
-    from mpfl.analysis.results import to_json
     from mpfl.cli import output
     from mpfl.games.catalog import load
+    from mpfl.research import theory
+    from mpfl.storage.results import to_json
 
     with output.stdout_kept_clean(as_json):
         loaded = load(game, **replaced)

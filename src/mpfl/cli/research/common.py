@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mpfl.games.text import printable
+from mpfl.text import printable
 
 if TYPE_CHECKING:
-    from mpfl.model.game import Game
+    from mpfl.game.game import Game
 
 PAPER_METHODS = ("pearl-sgd", "c-pearl-sgd", "pearl-svrg", "c-pearl-svrg")
 LOCAL_STEPS = 20

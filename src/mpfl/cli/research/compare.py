@@ -10,12 +10,12 @@ import typer
 from mpfl.cli import options
 from mpfl.cli.research import common
 from mpfl.errors import InputError
-from mpfl.games.text import printable
+from mpfl.text import printable
 
 if TYPE_CHECKING:
-    from mpfl.analysis.sweep import Sweep
-    from mpfl.methods.method import Method
-    from mpfl.model.game import Game
+    from mpfl.game.game import Game
+    from mpfl.research.sweep import Sweep
+    from mpfl.rounds.method import Method
 
 _METHODS = ",".join(("auto", *common.PAPER_METHODS))
 _STEP_SIZES = "1,1e-1,1e-2,1e-3,1e-4,1e-5"
@@ -69,12 +69,12 @@ def compare(
     given = {"step_size": step_sizes, "local_steps": local_steps, "batch_size": batch_size, "proximal": proximal}
     _refuse_idle_options(names, [option for option, value in given.items() if value is not None], bool(compressors))
 
-    from mpfl.analysis.folder import Destination
-    from mpfl.analysis.results import load_result, to_json
-    from mpfl.analysis.sweep import sweep
-    from mpfl.analysis.sweep.outcome import OUTPUT
     from mpfl.cli import output
     from mpfl.games.catalog import load
+    from mpfl.research.sweep import sweep
+    from mpfl.research.sweep.outcome import OUTPUT
+    from mpfl.storage.folder import Destination
+    from mpfl.storage.results import load_result, to_json
 
     kept = out and out / "runs"
     with output.stdout_kept_clean(as_json), common.resumable(kept):
@@ -119,7 +119,7 @@ def _number(option: str, text: str, kind: type) -> Any:
 
 
 def _refuse_idle_options(names: list[str], given: list[str], compressors: bool) -> None:
-    from mpfl.methods.names import METHODS
+    from mpfl.cli.names import METHODS
 
     if set(names) - set(METHODS):  # which is refused with the choices, when the method is made
         return
@@ -130,7 +130,7 @@ def _refuse_idle_options(names: list[str], given: list[str], compressors: bool) 
 
 
 def _takes(name: str) -> list[str]:
-    from mpfl.methods.names import METHODS
+    from mpfl.cli.names import METHODS
 
     return list(inspect.signature(METHODS[name]).parameters) if name in METHODS else []
 
@@ -139,7 +139,7 @@ def _methods(
     game: "Game", names: list[str], compressors: list[str], batch_size: int | None, proximal: float | None
 ) -> list["Method"]:
     """Each method with those of the settings that it takes, and each compressed one with every compressor."""
-    from mpfl.methods.names import parse_method
+    from mpfl.cli.names import parse_method
 
     given = {"step_size": 1.0, "local_steps": 1, "batch_size": batch_size, "proximal": proximal}
     return [
@@ -163,7 +163,7 @@ def _notes(runs: "Sweep") -> list[str]:
 
 
 def _draw(runs: "Sweep", out: Path, bounded: "Game | None") -> list[str]:
-    from mpfl.analysis import plots
+    from mpfl.research import plots
 
     bounds = bounded and runs.guarantees(bounded)
     comparison, axes = plots.canvas(3, extra_width=1.8)
@@ -179,7 +179,7 @@ def _draw(runs: "Sweep", out: Path, bounded: "Game | None") -> list[str]:
 
 
 def _print_best(runs: "Sweep") -> None:
-    from mpfl.analysis.sweep.trial import FLOOR
+    from mpfl.research.sweep.trial import FLOOR
 
     formats = {
         "method": ("Method", ""),

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from mpfl.cli.research import common
-from mpfl.games.text import printable
+from mpfl.text import printable
 
 _QUICK_SETTINGS = {
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
@@ -33,7 +33,7 @@ def reproduce(
 ) -> None:
     """Draw the paper's figures, and test its claims against the runs. In full, this takes several minutes."""
     with _short_lived() if quick else nullcontext(), common.resumable(None if quick else out / "runs"):
-        from mpfl.analysis import paper
+        from mpfl.research import paper
 
         claims = paper.reproduce(
             out,

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from mpfl.errors import InputError
+from mpfl.game.game import Game
+from mpfl.game.observation import Sum
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
 from mpfl.games.fleet.game import Feeder, drivers
 from mpfl.games.fleet.outcome import schedule_sheet, summarize
 from mpfl.games.fleet.vehicles import Vehicles, read_vehicles
 from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part, Positive
 from mpfl.games.source import LoadedGame, require_player
-from mpfl.games.summary import Sheet
-from mpfl.games.tables.hourly import HOUR_LABELS, HOURS, as_compared, hourly_sheet, read_hourly_load
-from mpfl.games.tables.spec import TableSpec
-from mpfl.games.text import counted
-from mpfl.model.game import Game
-from mpfl.model.observation import Sum
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
+from mpfl.storage.tables.hourly import HOUR_LABELS, HOURS, as_compared, hourly_sheet, read_hourly_load
+from mpfl.storage.tables.spec import TableSpec
+from mpfl.summary import Sheet
+from mpfl.text import counted
 
 
 class FleetFile(GameFile):

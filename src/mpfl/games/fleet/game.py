@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from mpfl.game.constraints import FixedTotal
+from mpfl.game.player import Player
 from mpfl.games.fleet.vehicles import Vehicles
-from mpfl.games.tables.hourly import HOURS
-from mpfl.model.constraints import FixedTotal
-from mpfl.model.player import Player
+from mpfl.storage.tables.hourly import HOURS
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import numpy as np
 
 from mpfl.games.fleet.game import Feeder
 from mpfl.games.fleet.vehicles import Vehicles
-from mpfl.games.summary import Chart, Sheet, Summary
-from mpfl.games.tables.hourly import HOUR_LABELS, HOURS
 from mpfl.rounds.result import Result
+from mpfl.storage.tables.hourly import HOUR_LABELS, HOURS
+from mpfl.summary import Chart, Sheet, Summary
 
 
 def summarize(vehicles: Vehicles, feeder: Feeder, wear: float, result: Result) -> Summary:

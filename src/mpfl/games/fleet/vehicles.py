@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpfl.games.summary import Sheet
-from mpfl.games.tables.hourly import HOURS
-from mpfl.games.tables.reading import read_table
-from mpfl.games.tables.spec import TableSpec
-from mpfl.games.tables.table import Table
+from mpfl.storage.tables.hourly import HOURS
+from mpfl.storage.tables.reading import read_table
+from mpfl.storage.tables.spec import TableSpec
+from mpfl.storage.tables.table import Table
+from mpfl.summary import Sheet
 
 _NUMERIC = ("arrival", "departure", "energy", "rate")
 

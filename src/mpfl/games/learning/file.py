@@ -7,20 +7,20 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from mpfl.errors import InputError
+from mpfl.game.game import Game
+from mpfl.game.observation import Mean
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
 from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part
 from mpfl.games.learning.game import site
 from mpfl.games.learning.outcome import Study
 from mpfl.games.learning.sites import Samples, Task, feature_columns, read_samples
 from mpfl.games.source import LoadedGame
-from mpfl.games.summary import Sheet
-from mpfl.games.tables.reading import read_table
-from mpfl.games.tables.spec import TableSpec
-from mpfl.games.tables.table import Table
-from mpfl.games.text import counted, fold, some
-from mpfl.model.game import Game
-from mpfl.model.observation import Mean
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
+from mpfl.storage.tables.reading import read_table
+from mpfl.storage.tables.spec import TableSpec
+from mpfl.storage.tables.table import Table
+from mpfl.summary import Sheet
+from mpfl.text import counted, fold, some
 
 
 class LearningFile(GameFile):

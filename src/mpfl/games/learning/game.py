@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl.game.player import Player
 from mpfl.games.learning.sites import Samples, Task
-from mpfl.model.player import Player
 
 
 def linear_loss(weights: Any, others: Any, sample: Any, ridge: Any, coupling: Any) -> Any:

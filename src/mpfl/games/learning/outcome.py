@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpfl.games.learning.sites import Samples, Task
-from mpfl.games.summary import Chart, Sheet, Summary
+from mpfl.summary import Chart, Sheet, Summary
 
 INTERCEPT = "(intercept)"
 

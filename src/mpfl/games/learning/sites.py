@@ -10,11 +10,11 @@ from typing import Literal
 import numpy as np
 
 from mpfl.errors import InputError
-from mpfl.games.summary import Sheet
-from mpfl.games.tables.grids import Cell
-from mpfl.games.tables.spelling import decimal_marks
-from mpfl.games.tables.table import YES_NO, Table
-from mpfl.games.text import fold, suggest
+from mpfl.storage.tables.grids import Cell
+from mpfl.storage.tables.spelling import decimal_marks
+from mpfl.storage.tables.table import YES_NO, Table
+from mpfl.summary import Sheet
+from mpfl.text import fold, suggest
 
 Task = Literal["linear", "logistic"]
 _NO_HEADING = re.compile(r"|__index_level_\d+__|Unnamed: \d+")  # the last two are how pandas saves its row labels

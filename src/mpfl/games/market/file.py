@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from mpfl.errors import InputError
+from mpfl.game.game import Game
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
 from mpfl.games.game_file import GameFile, NotNegative, Part, Positive
 from mpfl.games.market.game import OBSERVE, Demand, emissions_limit, owner
 from mpfl.games.market.outcome import dispatch_sheet, summarize
 from mpfl.games.market.units import Grouping, Ownership, Units, read_ownership, read_units
 from mpfl.games.source import LoadedGame, require_player
-from mpfl.games.summary import Sheet
-from mpfl.games.tables.hourly import HOURS, HourlyLoad, as_compared, hourly_sheet, read_hourly_load
-from mpfl.games.tables.spec import TableSpec
-from mpfl.games.text import counted, some
-from mpfl.model.game import Game
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
-from mpfl.runners.description import digest
+from mpfl.storage.description import digest
+from mpfl.storage.tables.hourly import HOURS, HourlyLoad, as_compared, hourly_sheet, read_hourly_load
+from mpfl.storage.tables.spec import TableSpec
+from mpfl.summary import Sheet
+from mpfl.text import counted, some
 
 
 class MarketFile(GameFile):

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from mpfl.game.constraints import Box
+from mpfl.game.observation import Sum
+from mpfl.game.player import Player
 from mpfl.games.market.units import Ownership, Units
-from mpfl.games.tables.hourly import HOURS
-from mpfl.model.constraints import Box
-from mpfl.model.observation import Sum
-from mpfl.model.player import Player
+from mpfl.storage.tables.hourly import HOURS
 
 OBSERVE = Sum(axis=0)
 

@@ -9,11 +9,11 @@ from matpowercaseframes.constants import COLUMNS
 from matpowercaseframes.reader import parse_file
 
 from mpfl.errors import InputError
-from mpfl.games.inputs import read_text
 from mpfl.games.market.units import Grouping, Units
-from mpfl.games.tables.grids import MAX_BYTES
-from mpfl.games.tables.spec import TableSpec
-from mpfl.games.text import counted, some
+from mpfl.storage.inputs import read_text
+from mpfl.storage.tables.grids import MAX_BYTES
+from mpfl.storage.tables.spec import TableSpec
+from mpfl.text import counted, some
 
 _POLYNOMIAL = 2
 

@@ -7,9 +7,9 @@ import numpy as np
 from mpfl.games.market.competitive import competitive_price
 from mpfl.games.market.game import Demand
 from mpfl.games.market.units import Units
-from mpfl.games.summary import Chart, Sheet, Summary
-from mpfl.games.tables.hourly import HOUR_LABELS
 from mpfl.rounds.result import Result
+from mpfl.storage.tables.hourly import HOUR_LABELS
+from mpfl.summary import Chart, Sheet, Summary
 
 
 def summarize(units: Units, demand: Demand, cap: float | None, result: Result) -> Summary:

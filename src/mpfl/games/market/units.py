@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from mpfl.games.summary import Sheet
-from mpfl.games.tables.reading import read_table
-from mpfl.games.tables.spec import TableSpec
-from mpfl.games.tables.table import Table
+from mpfl.storage.tables.reading import read_table
+from mpfl.storage.tables.spec import TableSpec
+from mpfl.storage.tables.table import Table
+from mpfl.summary import Sheet
 
 Grouping = Literal["area", "zone", "bus", "unit"]
 """What makes an owner, in a MATPOWER case."""

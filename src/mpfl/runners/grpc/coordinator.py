@@ -13,12 +13,10 @@ from typing import Any, Self
 import jax
 
 from mpfl.errors import InputError, MpflError
-from mpfl.methods.method import Method
-from mpfl.model.roster import Roster
+from mpfl.game.roster import Roster
 from mpfl.rounds.engine import Engine
+from mpfl.rounds.method import Method
 from mpfl.rounds.result import Result, Status
-from mpfl.runners.checkpoints import DEFAULT_SECONDS
-from mpfl.runners.description import describe_game
 from mpfl.runners.grpc import settings
 from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.grpc.hub import Hub, PlayerMissing
@@ -26,7 +24,9 @@ from mpfl.runners.job import Job
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.players import RemotePlayers
 from mpfl.runners.remote.schema import VALUE, Schema, to_bytes
-from mpfl.runners.solve import conclude, plan
+from mpfl.solving import conclude, plan
+from mpfl.storage.checkpoints import DEFAULT_SECONDS
+from mpfl.storage.description import describe_game
 
 _FAREWELL_SECONDS = 30.0
 

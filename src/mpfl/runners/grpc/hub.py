@@ -16,10 +16,10 @@ from cryptography import x509
 from google.protobuf.message import DecodeError
 
 from mpfl.errors import InputError, MpflError
-from mpfl.runners.description import difference, named
 from mpfl.runners.grpc import certificates, settings
 from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.remote import wire_pb2 as wire
+from mpfl.storage.description import difference, named
 
 _NOTICE_SECONDS = 5.0
 _REVIEW_SECONDS = 2.0

@@ -18,14 +18,12 @@ import jax
 
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError, MpflError
-from mpfl.methods.method import Method
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
-from mpfl.model.shape import Shape
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
+from mpfl.game.shape import Shape
+from mpfl.rounds.method import Method
 from mpfl.rounds.result import Status
 from mpfl.rounds.site import Site
-from mpfl.runners.archive import Shelves
-from mpfl.runners.description import describe_game
 from mpfl.runners.grpc import settings
 from mpfl.runners.grpc.certificates import COORDINATOR_NAME, fingerprint, pem
 from mpfl.runners.grpc.identity import Identity
@@ -34,6 +32,8 @@ from mpfl.runners.job import PROGRESS_SECONDS
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ProtocolError, from_bytes
 from mpfl.runners.remote.worker import Worker
+from mpfl.storage.archive import Shelves
+from mpfl.storage.description import describe_game
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _REFUSALS = {

@@ -4,14 +4,14 @@ import json
 from typing import Any
 
 from mpfl.errors import InputError
-from mpfl.methods.anderson import Anderson
-from mpfl.methods.compressors import Natural, Quantize, RandK, TopK, Uncompressed
-from mpfl.methods.estimators import SGD, SVRG
-from mpfl.methods.gradient_steps import GradientSteps
-from mpfl.methods.method import Method
-from mpfl.methods.minifloat import Minifloat
-from mpfl.methods.proximal import ProximalResponse
-from mpfl.runners.description import difference
+from mpfl.local.estimators import SGD, SVRG
+from mpfl.local.gradient_steps import GradientSteps
+from mpfl.local.proximal import ProximalResponse
+from mpfl.messages.compressors import Natural, Quantize, RandK, TopK, Uncompressed
+from mpfl.messages.minifloat import Minifloat
+from mpfl.rounds.method import Method
+from mpfl.server.anderson import Anderson
+from mpfl.storage.description import difference
 
 _BUILT_IN = (
     GradientSteps,

@@ -16,8 +16,8 @@ from pathlib import Path
 import cloudpickle
 
 from mpfl.errors import InputError, MpflError
-from mpfl.model.game import Game
-from mpfl.model.player import Loader
+from mpfl.game.game import Game
+from mpfl.game.player import Loader
 from mpfl.rounds.result import Result
 from mpfl.runners.grpc import settings
 from mpfl.runners.grpc.authority import Authority

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from mpfl.errors import InputError, MpflError
-from mpfl.methods.method import Method
-from mpfl.model.player import Player
-from mpfl.model.roster import Roster
+from mpfl.game.player import Player
+from mpfl.game.roster import Roster
+from mpfl.rounds.method import Method
 from mpfl.rounds.site import Site
 from mpfl.runners.portable import Parcel, Portable
 from mpfl.runners.remote import wire_pb2 as wire

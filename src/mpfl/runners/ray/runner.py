@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from mpfl.errors import InputError
-from mpfl.methods.compressors import require_count
-from mpfl.model.game import Game
+from mpfl.game.game import Game
+from mpfl.messages.compressors import require_count
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.result import Result
 from mpfl.runners.job import Job, Runner

@@ -10,15 +10,15 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from mpfl.errors import MpflError
-from mpfl.methods.deviation import Deviations
-from mpfl.methods.local_work import Control
+from mpfl.local.deviation import Deviations
+from mpfl.local.work import Control
 from mpfl.rounds.links import Parts
 from mpfl.rounds.server import Server
 from mpfl.rounds.snapshot import Snapshot, StateLost, nest, part
-from mpfl.runners.checkpoints import GENERATIONS, CheckpointLacking
-from mpfl.runners.description import named
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ANSWER, FINGERPRINT, VALUE, ProtocolError, Schema, checksum, to_bytes
+from mpfl.storage.checkpoints import GENERATIONS, CheckpointLacking
+from mpfl.storage.description import named
 
 _MOST_REFUSALS = 3
 _MOST_DRIFTS, _DRIFT_WINDOW = 5, 100  # so many within so many requests are no accident

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from mpfl.errors import MpflError
-from mpfl.methods.local_work import Control, Mode
-from mpfl.rounds.layout import Layout
+from mpfl.local.work import Control, Mode
+from mpfl.messages.layout import Layout
 from mpfl.rounds.links import Links, Route
 
 VALUE = np.dtype("<f8")

@@ -6,13 +6,13 @@ import logging
 
 import numpy as np
 
-from mpfl.methods.local_work import Control
+from mpfl.local.work import Control
 from mpfl.rounds.links import CONTROL_BYTES, Parts
 from mpfl.rounds.site import Site
-from mpfl.runners.archive import Damaged, Shelves, read_archive, write_archive
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ANSWER, FINGERPRINT, ProtocolError, Schema, checksum, from_bytes, to_bytes
 from mpfl.runners.remote.turn import Turn
+from mpfl.storage.archive import Damaged, Shelves, read_archive, write_archive
 
 _log = logging.getLogger(__name__)
 

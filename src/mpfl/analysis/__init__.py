@@ -1,6 +1,0 @@
-"""Theory, checks, sweeps, plots and reports."""
-
-import lazy_loader
-
-# `mpfl.plots` and `mpfl.theory` are looked up here, and load on first use.
-__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=["plots", "theory"])

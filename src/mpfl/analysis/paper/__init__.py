@@ -1,6 +1,0 @@
-"""The experiments of Balani, Yoon and Loizou (arXiv:2611.08686), and whether their claims hold."""
-
-from mpfl.analysis.paper.claims import Claim
-from mpfl.analysis.paper.reproduction import FIGURES, reproduce
-
-__all__ = ["FIGURES", "Claim", "reproduce"]

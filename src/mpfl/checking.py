@@ -1,0 +1,56 @@
+"""The equilibrium check, on any point."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from mpfl.arrays import PyTree
+from mpfl.errors import InputError
+from mpfl.game.game import Game
+from mpfl.methods import auto
+from mpfl.rounds.result import EquilibriumCheck, Result
+from mpfl.rounds.site import Site
+from mpfl.rounds.stopping import judge
+from mpfl.server.accuracy import DEFAULT_TOL, yardstick
+
+
+def check_equilibrium(
+    game: Game,
+    x: Result | Sequence[PyTree],
+    multipliers: np.ndarray | None = None,
+    *,
+    tol: float = DEFAULT_TOL,
+    seed: int = 0,
+) -> EquilibriumCheck:
+    """Ask each player how much it could gain by deviating alone from `x`.
+
+    Args:
+        game: The game.
+        x: A result, or a list like `result.x`.
+        multipliers: The prices of the shared constraints, which players pay as they deviate. A result brings its own.
+        tol: The relative accuracy that `x` is held to, as in `solve`.
+        seed: Fixes the restarts of the search, and the fresh samples of players with a sampler.
+
+    Raises:
+        InputError: If `x` breaks a shared constraint, or the multipliers do not belong to it.
+    """
+    roster = game.roster
+    if isinstance(x, Result):
+        multipliers = x.multipliers if multipliers is None else multipliers
+        x = x.x
+    joint = roster.ravel(x)
+    start = roster.ravel([player.x0 for player in game.players], "x0")
+    size = yardstick(float(np.linalg.norm(joint)), float(max(np.linalg.norm(joint), np.linalg.norm(start))))
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        site = Site(roster, auto(samples=1), range(len(roster)), game.players, public_seed=seed, private_seed=seed)
+        site.begin(joint, roster.view.table(joint))
+        if roster.shared is not None:
+            if multipliers is None or np.shape(multipliers) != roster.shared.lower.shape:
+                raise InputError(
+                    f"the check needs one multiplier for each of the {len(roster.shared.lower)} shared constraints"
+                )
+            prices = np.asarray(multipliers, dtype=np.float64)
+            roster.shared.require_complementary(joint, prices, 100 * tol * size)
+            site.state = site.state._replace(tolls=roster.shared.matrix.T @ prices)
+        return judge(roster.names, site.deviations(), size, tol)

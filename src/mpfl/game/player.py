@@ -1,0 +1,40 @@
+"""One participant in a game."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mpfl.arrays import PyTree
+from mpfl.game.constraints import Constraint
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Data that is read where the player runs: `load()` returns the table. On a cluster the driver never holds it."""
+
+    load: Callable[[], PyTree]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Player:
+    """A player's loss, start and private knowledge. Only `name`, and the shape and value of `x0`, are ever shared.
+
+    Args:
+        loss: `loss(own, others, sample, **params)`, one sample's loss as a scalar, in plain JAX.
+        x0: The starting strategy: an array or any pytree.
+        data: A pytree of arrays with samples along axis 0, a function `key -> sample`, a `Loader`, or `None`, for
+            which `sample` is `None`. Give NumPy arrays: those made with `jax.numpy` are float32 already.
+        params: Private constants, passed to `loss` by name.
+        constraint: The set that the strategy must stay in, or a function that projects onto it.
+        name: What messages and results call the player. The default is `player-INDEX`.
+    """
+
+    loss: Callable[..., Any]
+    x0: PyTree
+    data: PyTree | Callable[[Any], PyTree] | Loader | None = None
+    params: Mapping[str, Any] | None = None
+    constraint: Constraint | Callable[[PyTree], PyTree] | None = None
+    name: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<Player {self.name or ''}>"

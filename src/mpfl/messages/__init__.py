@@ -1,0 +1,1 @@
+"""What travels, and in what form."""

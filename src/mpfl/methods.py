@@ -1,0 +1,101 @@
+"""The named methods.
+
+The PEARL methods are those of Balani, Yoon and Loizou, "Compressed Per-Player Local Methods for Multiplayer Federated
+Learning: Exact Convergence via Increment Sharing" (arXiv:2611.08686). In each, `step_size` is a number, a schedule of
+the global step or, where Theorem 4.3 applies, `"theory"`; `local_steps` is τ; `batch_size=None` is the full gradient.
+"""
+
+import dataclasses
+
+from mpfl.errors import InputError
+from mpfl.local.estimators import SGD, SVRG
+from mpfl.local.gradient_steps import GradientSteps, StepSize
+from mpfl.local.proximal import ProximalResponse
+from mpfl.messages.compressors import Uncompressed
+from mpfl.messages.minifloat import Minifloat
+from mpfl.rounds.method import Compressors, Method
+from mpfl.server.anderson import Anderson
+
+
+def auto(*, memory: int | None = None, samples: int = 65_536) -> Method:
+    """The default method, with nothing to tune: scaled proximal responses, quantised, with acceleration at the server.
+
+    Args:
+        memory: How many past rounds the server keeps. The default follows from the size of the game.
+        samples: How many samples a player with a sampler draws, once, to stand for its distribution.
+    """
+    return Method(ProximalResponse(samples), Minifloat(22), Anderson(memory), name="auto")
+
+
+def pearl_sgd(step_size: StepSize, local_steps: int, batch_size: int | None = None) -> Method:
+    """PEARL-SGD: τ mini-batch gradient steps with the others frozen, then send the increment.
+
+    With a constant step size it converges linearly to a neighbourhood of the equilibrium (Theorem 4.3).
+    """
+    return Method(GradientSteps(SGD(), step_size, local_steps, batch_size), name="pearl-sgd")
+
+
+def pearl_svrg(step_size: StepSize, local_steps: int, batch_size: int | None = None) -> Method:
+    """PEARL-SVRG: the same with variance-reduced steps. It converges linearly to the equilibrium itself."""
+    return Method(GradientSteps(SVRG(), step_size, local_steps, batch_size), name="pearl-svrg")
+
+
+def c_pearl_sgd(
+    step_size: StepSize, local_steps: int, batch_size: int | None = None, compressor: Compressors | None = None
+) -> Method:
+    """C-PEARL-SGD: PEARL-SGD with compressed increments. The neighbourhood grows; with full gradients there is none."""
+    return Method(GradientSteps(SGD(), step_size, local_steps, batch_size), _required(compressor), name="c-pearl-sgd")
+
+
+def c_pearl_svrg(
+    step_size: StepSize, local_steps: int, batch_size: int | None = None, compressor: Compressors | None = None
+) -> Method:
+    """C-PEARL-SVRG: PEARL-SVRG with compressed increments. It still converges linearly to the equilibrium itself."""
+    return Method(GradientSteps(SVRG(), step_size, local_steps, batch_size), _required(compressor), name="c-pearl-svrg")
+
+
+def strategy_pearl_sgd(
+    step_size: StepSize, local_steps: int, batch_size: int | None = None, compressor: Compressors | None = None
+) -> Method:
+    """The original PEARL-SGD (arXiv:2501.08263), which sends the new strategy and not the increment.
+
+    Uncompressed, its iterates are those of `pearl_sgd` up to the rounding of the messages (Proposition 2.1). With a
+    `compressor` it is the naive compressed form, which does not converge and exists to show that.
+    """
+    local = GradientSteps(SGD(), step_size, local_steps, batch_size)
+    name = "strategy-pearl-sgd" if compressor is None else "naive-pearl-sgd"
+    return Method(local, compressor or Uncompressed(), shares_strategy=True, name=name)
+
+
+def naive_pearl_sgd(
+    step_size: StepSize, local_steps: int, batch_size: int | None = None, compressor: Compressors | None = None
+) -> Method:
+    """`strategy_pearl_sgd` with a compressor."""
+    return strategy_pearl_sgd(step_size, local_steps, batch_size, _required(compressor))
+
+
+def pearl_prox(
+    step_size: StepSize,
+    local_steps: int,
+    batch_size: int | None = None,
+    *,
+    proximal: float,
+    compressor: Compressors | None = None,
+) -> Method:
+    """PEARL-Prox: PEARL-SGD on the local objective f_i + (`proximal`/2)·‖y − x_i‖², which limits drift.
+
+    The paper names this follow-up without its text. The form of the proximal term is ours.
+    """
+    local = GradientSteps(SGD(), step_size, local_steps, batch_size, proximal)
+    return Method(local, compressor or Uncompressed(), name="pearl-prox")
+
+
+def accelerated(method: Method, *, memory: int | None = None) -> Method:
+    """Any method's local work and compressor under the default solver's accelerating server."""
+    return dataclasses.replace(method, server=Anderson(memory), name=f"accelerated-{method.name}")
+
+
+def _required(compressor: Compressors | None) -> Compressors:
+    if compressor is None:
+        raise InputError("this method needs a compressor, such as RandK(k) or Quantize(bits)")
+    return compressor

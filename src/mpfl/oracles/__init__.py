@@ -1,0 +1,1 @@
+"""How a player's loss and its derivatives are evaluated."""

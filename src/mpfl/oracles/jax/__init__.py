@@ -1,0 +1,1 @@
+"""Losses written in JAX: traced, stacked and compiled."""

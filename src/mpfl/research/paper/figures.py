@@ -1,0 +1,80 @@
+"""The figures, each with its data and its claims."""
+
+from typing import NamedTuple
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from mpfl.research.paper import claims
+from mpfl.research.paper.experiments import COMPRESSED, PLAIN, QUADRATIC, SPECTRUM, TAU, Experiments
+from mpfl.research.paper.sheet import Sheet, share_heights
+from mpfl.research.sweep import Sweep
+from mpfl.research.sweep.outcome import tabulate
+
+
+class Exhibit(NamedTuple):
+    figure: Figure
+    curves: pd.DataFrame
+    """The numbers drawn."""
+    claims: list[claims.Claim]
+    runs: pd.DataFrame | None = None
+    """Every run of the search for step sizes."""
+
+
+def figure_2(experiments: Experiments) -> Exhibit:
+    runs = experiments.increments_and_strategies
+    sheet = Sheet(width=3.9)
+    sheet.legend(sheet.draw(runs.curves, "Compressing increments, or strategies").get_lines())
+    return Exhibit(sheet.figure, tabulate(runs.curves), claims.of_figure_2(runs))
+
+
+def figure_3(experiments: Experiments) -> Exhibit:
+    runs = experiments.tuned(QUADRATIC)
+    return Exhibit(_three_panels(runs), tabulate(runs.curves), claims.of_figure_3(runs), runs.table)
+
+
+def figure_4(experiments: Experiments) -> Exhibit:
+    runs = experiments.tuned(SPECTRUM)
+    return Exhibit(_three_panels(runs), tabulate(runs.curves), claims.of_figure_4(runs), runs.table)
+
+
+def appendix_c(experiments: Experiments) -> Exhibit:
+    curves = experiments.what_to_compress
+    sheet = Sheet(columns=2, gap=0.85)
+    left = sheet.draw(curves, "(a) Distance from the solution")
+    sheet.draw(curves, "(b) What is sent", y="residual")
+    for line, setting in zip(left.get_lines(), ("minimisation", "minimisation", "game"), strict=True):
+        line.set_label(f"{line.get_label()} ({setting})")
+    sheet.legend(left.get_lines())
+    return Exhibit(sheet.figure, tabulate(curves), claims.of_appendix_c(*curves))
+
+
+def default_solver(experiments: Experiments) -> Exhibit:
+    sheet = Sheet(columns=3, rows=2)
+    tables, found = [], []
+    for study in (QUADRATIC, SPECTRUM):
+        tuned, (default,) = experiments.tuned(study), experiments.default_solver(study).curves
+        curves = [default, tuned.curve("pearl-svrg", TAU), tuned.curve("c-pearl-svrg", TAU)]
+        titles = {"round": f"The {study.name} game", "bits": "", "oracle_calls": ""}
+        share_heights([sheet.draw(curves, title, cost, log_x=True) for cost, title in titles.items()])
+        tables.append(tabulate(curves).assign(game=study.name))
+        found += claims.of_default_solver(study.name, default, tuned.curves)
+    lines = sheet.figure.axes[0].get_lines()
+    for line in lines[1:]:
+        line.set_label(f"{line.get_label()}, τ = {TAU}, best step size")
+    sheet.legend(lines)
+    return Exhibit(sheet.figure, pd.concat(tables), found)
+
+
+def _three_panels(runs: Sweep) -> Figure:
+    plain = [curve for curve in runs.curves if curve.name in PLAIN]
+    four = [runs.curve(name, TAU) for name in (*PLAIN, *COMPRESSED)]
+    sheet = Sheet(columns=3, legend_rows=len(plain) // len(PLAIN))
+    axes = [
+        sheet.draw(plain, "(a) By rounds"),
+        sheet.draw(plain, "(b) By oracle calls", "oracle_calls"),
+        sheet.draw(four, f"(c) By bits, at τ = {TAU}", "bits"),
+    ]
+    share_heights(axes)
+    sheet.legend([*axes[0].get_lines(), *axes[2].get_lines()[len(PLAIN) :]])
+    return sheet.figure

@@ -1,0 +1,130 @@
+"""Saving a run as it goes, and resuming it, for every runner."""
+
+import json
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpfl.errors import InputError, MpflError
+from mpfl.rounds.engine import Engine
+from mpfl.rounds.run import Limits, Run
+from mpfl.rounds.snapshot import Snapshot, nest, part
+from mpfl.storage.archive import CannotSave, Damaged, Shelf, prepare
+from mpfl.storage.description import difference, named
+
+GENERATIONS = 3
+DEFAULT_SECONDS = 5.0
+_WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time at most
+
+_log = logging.getLogger(__name__)
+
+
+class CheckpointLacking(MpflError):
+    """Some players do not hold their part of a checkpoint."""
+
+
+class Checkpoints:
+    """The last few snapshots of one run.
+
+    Args:
+        folder: Where they are kept.
+        identity: All that a run must have in common with a checkpoint to resume it, as JSON values.
+        seconds: The least time between two snapshots.
+        lasting: Whether the folder outlives the run, so that the run's end is worth saving.
+    """
+
+    def __init__(self, folder: Path, identity: dict[str, Any], seconds: float, *, lasting: bool) -> None:
+        prepare(folder)
+        self._shelf, self._seconds, self._lasting = Shelf(folder), seconds, lasting
+        self._identity = json.dumps(identity)
+        self._fingerprints: np.ndarray | None = None
+        self.number = 0
+        """That of the snapshot last saved or resumed. The start of the run counts as 0."""
+        self._due = 0.0
+
+    def require_same_run(self) -> None:
+        """Refuse the checkpoints of another run now, and not once all the players have come."""
+        for number in self._shelf.numbers():
+            with suppress(Damaged):
+                self._read(number)
+                return
+
+    def resume(self, engine: Engine, limits: Limits) -> Run | None:
+        """The run at the newest checkpoint that everyone still holds, or `None` if it is to start anew."""
+        names, current = engine.server.roster.names, engine.players.fingerprints()
+        self._require_same_data(names, current, current if self._fingerprints is None else self._fingerprints)
+        self._fingerprints, faults = current, []
+        numbers = self._shelf.numbers()
+        for self.number in numbers:
+            try:
+                snapshot = self._read(self.number)
+                self._require_same_data(names, current, snapshot["fingerprints"])
+                engine.players.restore(part(snapshot, "players"))
+            except (Damaged, CheckpointLacking) as fault:
+                _log.warning("skipping checkpoint %d: %s", self.number, fault)
+                faults.append(fault)
+                continue
+            engine.server.restore(part(snapshot, "server"))
+            run = Run(engine, limits)
+            run.restore(part(snapshot, "run"))
+            _log.info("resuming at round %d, from checkpoint %d", run.rounds, self.number)
+            self._due = time.monotonic() + self._seconds
+            return run
+        if numbers and numbers[0] >= GENERATIONS:  # too much work to give up unasked
+            raise MpflError(
+                f"no checkpoint in {self._shelf.folder} can be resumed: {faults[0]}. Put the files back, or delete "
+                "the checkpoints there to start again"
+            )
+        self.number, self._due = 0, time.monotonic() + self._seconds
+        return None
+
+    def keep(self, run: Run) -> None:
+        """Save if it is time, or the run's end. The players save first, so a checkpoint here is one that they have."""
+        began = time.monotonic()
+        if not (began >= self._due if run.status is None else self._lasting):
+            return
+        assert self._fingerprints is not None
+        snapshot = {
+            "identity": np.frombuffer(self._identity.encode(), np.uint8),
+            "fingerprints": self._fingerprints,
+            **nest("players", run.engine.players.snapshot()),
+            **nest("server", run.server.snapshot()),
+            **nest("run", run.snapshot()),
+        }
+        try:
+            self._shelf.write(self.number + 1, snapshot)
+        except CannotSave as fault:
+            if run.status is None:
+                raise
+            _log.warning("the run's end is not among its checkpoints: %s", fault)  # and its result must not be lost
+            return
+        self.number += 1
+        self._shelf.keep_only({self.number - age for age in range(GENERATIONS)})
+        now = time.monotonic()
+        self._due = now + max(self._seconds, _WORK_PER_SAVE * min(now - began, 10 * self._seconds))
+        _log.info("saved checkpoint %d, at round %d", self.number, run.rounds)
+
+    def _read(self, number: int) -> Snapshot:
+        snapshot = self._shelf.read(number)
+        if "identity" not in snapshot:
+            raise Damaged(f"checkpoint {number} in {self._shelf.folder} is not one of mpfl's")
+        saved = json.loads(snapshot["identity"].tobytes())
+        if differs := difference(saved, json.loads(self._identity), ("there", "now")):
+            raise InputError(
+                f"the checkpoints in {self._shelf.folder} belong to another run: {differs}. Choose another folder, "
+                "or delete those checkpoints to start again"
+            )
+        return snapshot
+
+    def _require_same_data(self, names: Sequence[str], current: np.ndarray, earlier: np.ndarray) -> None:
+        if changed := np.flatnonzero(current != earlier).tolist():
+            raise InputError(
+                f"the data, parameters, loss, constraint or start of {named([names[i] for i in changed])} changed "
+                "after this run began (in a federation, a new private seed counts too). Undo that to resume it, or "
+                f"delete the checkpoints in {self._shelf.folder} to start again"
+            )

@@ -1,0 +1,214 @@
+"""Saving a result in open formats, and loading it back without running anything from the files."""
+
+import json
+import math
+import os
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from mpfl.errors import InputError
+from mpfl.files import atomic_write
+from mpfl.game.game import Game
+from mpfl.game.shape import is_numeric
+from mpfl.rounds.result import EquilibriumCheck, Result, Status
+from mpfl.storage.folder import Destination
+from mpfl.storage.inputs import damage_refused, require_archive
+from mpfl.storage.tables.writing import write_csv
+from mpfl.summary import Sheet
+from mpfl.text import some
+
+FORMAT_VERSION = 1
+MAX_BYTES = 8 << 30
+FILES = ("result.npz", "result.json", "strategies.csv", "history.csv", "check.csv")
+
+_COUNTS = ("rounds", "bits_up", "bits_down", "oracle_calls")
+_CHECKED = ("gains", "distances", "content")
+
+
+def save_result(result: Result, folder: str | os.PathLike[str]) -> None:
+    """Write `result.npz`, which `load_result` reads, and the same content as JSON and CSV files for other programs.
+
+    An earlier result in the folder is replaced whole. No other file is replaced or removed.
+    """
+    with result_destination(Path(folder)).saving() as draft:
+        write_result(result, draft)
+
+
+def result_destination(folder: Path, inputs: Sequence[Path] = ()) -> Destination:
+    """A folder holds one result, whether `solve`, `serve` or `save_result` saved it."""
+    return Destination(folder, "result", inputs)
+
+
+def write_result(result: Result, folder: Path) -> None:
+    """Write the `FILES` of a result into an empty folder."""
+    layouts: dict[str, int] = {}
+    leaves: list[np.ndarray] = []
+    used = [layouts.setdefault(json.dumps(_layout(strategy, leaves)), len(layouts)) for strategy in result.x]
+    described = {"format": "mpfl result", "version": FORMAT_VERSION, **describe(result)}
+    header = described | {"names": result.names, "layouts": list(map(json.loads, layouts))}
+    arrays: dict[str, Any] = {
+        "header": np.array(json.dumps(header).encode()),
+        "layout": np.array(used),
+        "x": np.concatenate(leaves, axis=None),
+        "multipliers": result.multipliers,
+        **{f"history.{name}": column for name, column in result.history.items()},
+        **{f"check.{name}": getattr(result.check, name) for name in _CHECKED if result.check},
+    }
+    # One file holds all that is loaded, so a crash cannot leave parts of two runs to be read as one.
+    with atomic_write(folder / "result.npz") as file:
+        np.savez(file, **arrays)
+
+    write_json(folder / "result.json", described)
+    entries = [list(_entries(layout)) for layout in header["layouts"]]
+    places = ((name, entry) for name, layout in zip(result.names, used, strict=True) for entry in entries[layout])
+    rows = ((*place, value) for place, value in zip(places, map(float, arrays["x"]), strict=True))
+    write_csv(folder / "strategies.csv", ["player", "entry", "value"], rows)
+    Sheet("history", "History", list(result.history), list(result.history.values())).write(folder)
+    if check := result.check:
+        columns: list[Any] = [check.names, check.gains, check.distances, check.content]
+        Sheet("check", "Check", ["player", "gain", "distance", "content"], columns).write(folder)
+
+
+def load_result(folder: str | os.PathLike[str], like: Game | None = None) -> Result:
+    """Read what `save_result` wrote, from its folder or its `result.npz`.
+
+    Arrays, dicts, lists and tuples come back as they were. Other pytrees, such as networks, come back as ordered
+    dicts of their fields. With `like`, strategies take the order and the types of that game's players.
+    """
+    path = Path(folder) if Path(folder).is_file() else Path(folder, "result.npz")
+    with damage_refused(path, "a saved result"):
+        require_archive(path, max_bytes=MAX_BYTES)
+        with np.load(path, allow_pickle=False) as arrays:
+            result = _read(path, arrays)
+    return result if like is None else _fit(result, like, path)
+
+
+def describe(result: Result) -> dict[str, Any]:
+    """The result's verdict, cost and settings as JSON values."""
+    check = result.check and {
+        "passed": result.check.passed,
+        "largest_gain": result.check.gains.max(),
+        "largest_distance": result.check.distances.max(),
+        "discontent": result.check.discontent,
+    }
+    return to_json(
+        {
+            "converged": result.converged,
+            "status": str(result.status),
+            "message": result.message,
+            **{name: getattr(result, name) for name in _COUNTS},
+            "residual": result.history["residual"][-1],
+            "multipliers": result.multipliers,
+            "check": check,
+            "settings": result.settings,
+            "transport": result.transport,
+        }
+    )
+
+
+def to_json(value: Any) -> Any:
+    """A pytree as JSON values. JSON has no NaN or infinity, so those become null."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if hasattr(value, "iloc"):  # as an array, a table of pandas would lose its labels
+        return to_json(value.to_dict())
+    if is_numeric(value):
+        array = np.asarray(value)
+        return array.tolist() if array.dtype.kind == "f" and np.isfinite(array).all() else to_json(array.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [to_json(item) for item in value]
+    children = _children(value)
+    return str(value) if children is None else {str(key): to_json(child) for key, child in children}
+
+
+def write_json(path: Path, content: Any, *, private: bool = False) -> None:
+    """Write JSON values atomically."""
+    with atomic_write(path, private=private) as file:
+        file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def _children(node: Any) -> list[tuple[str | int, Any]] | None:
+    """One level of a pytree, in the order in which JAX flattens it, or `None` for a leaf."""
+    keyed, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    if jax.tree_util.treedef_is_leaf(structure) and keyed:
+        return None
+    keys = [getattr(path[0], "key", jax.tree_util.keystr(path, simple=True)) for path, _ in keyed]
+    return [(key if isinstance(key, int) else str(key), child) for key, (_, child) in zip(keys, keyed, strict=True)]
+
+
+def _layout(node: Any, leaves: list[np.ndarray]) -> Any:
+    """Describe a pytree as JSON, and add its arrays to `leaves`. An array is its shape, and a function is null."""
+    if is_numeric(node):
+        leaves.append(np.asarray(node, dtype=np.float64))
+        return leaves[-1].shape
+    children = None if node is None else _children(node)
+    if children is None:
+        return None
+    # Any other key is saved as text, which may sort differently.
+    plain = type(node) in (list, tuple) or (type(node) is dict and all(isinstance(key, str | int) for key in node))
+    kind = type(node).__name__ if plain else "fields"
+    return {kind: [[key, _layout(child, leaves)] for key, child in children]}
+
+
+def _entries(layout: Any, path: str = "x") -> Iterator[str]:
+    """A name for each number of a strategy, such as `x.weight[0,2]`."""
+    if isinstance(layout, list):
+        for index in np.ndindex(*layout):
+            yield f"{path}[{','.join(map(str, index))}]" if index else path
+    elif layout is not None:
+        [children] = layout.values()
+        for key, child in children:
+            yield from _entries(child, f"{path}.{key}")
+
+
+def _read(path: Path, arrays: Mapping[str, np.ndarray]) -> Result:
+    header = json.loads(arrays["header"].item())
+    if header["version"] != FORMAT_VERSION:
+        raise InputError(f"{path} has version {header['version']}, and this mpfl reads version {FORMAT_VERSION}.")
+    joint, position, names = arrays["x"].astype(np.float64), 0, header["names"]
+
+    def build(layout: Any) -> Any:
+        nonlocal position
+        if layout is None:
+            return None
+        if isinstance(layout, list):
+            start, position = position, position + math.prod(layout)
+            return joint[start:position].reshape(layout)
+        [(kind, children)] = layout.items()
+        items = {key: build(child) for key, child in children}
+        # JAX sorts a plain dict's keys, which would reorder the fields of a class.
+        kinds = {"dict": items, "fields": OrderedDict(items), "list": [*items.values()], "tuple": (*items.values(),)}
+        return kinds[kind]
+
+    x = [build(header["layouts"][layout]) for layout in arrays["layout"]]
+    if position != len(joint) or len(x) != len(names):
+        raise ValueError("the strategies do not fit their description")
+    return Result(
+        x=x,
+        names=names,
+        status=Status(header["status"]),
+        multipliers=arrays["multipliers"],
+        history={key.removeprefix("history."): arrays[key] for key in arrays if key.startswith("history.")},
+        check=header["check"] and EquilibriumCheck(names, *(arrays[f"check.{name}"] for name in _CHECKED)),
+        **{key: header[key] for key in ("message", "settings", "transport", *_COUNTS)},
+    )
+
+
+def _fit(result: Result, game: Game, path: Path) -> Result:
+    roster, positions = game.roster, {name: position for position, name in enumerate(result.names)}
+    if absent := [name for name in roster.names if name not in positions]:
+        raise InputError(f"{path} has no strategy for {some(absent)}. It is a result of another game.")
+    order = [positions[name] for name in roster.names]
+    x = roster.unravel(roster.ravel([result.x[position] for position in order], f"the strategy in {path}"))
+    check = result.check and EquilibriumCheck(roster.names, *(getattr(result.check, name)[order] for name in _CHECKED))
+    return replace(result, x=x, names=roster.names, check=check)
