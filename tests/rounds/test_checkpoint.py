@@ -13,8 +13,8 @@ import pytest
 import mpfl
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.site import Site
-from mpfl.runners import archive
 from mpfl.solving import plan
+from mpfl.storage import archive
 from tests.runners.grpc.games import assert_same_run, trio
 
 TOP_K = mpfl.c_pearl_sgd(0.05, 5, 4, mpfl.TopK(1))

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import mpfl
-from mpfl.runners import archive
 from mpfl.runners.local import LocalRunner
 from mpfl.solving import plan
+from mpfl.storage import archive
 from tests.runners.grpc.federation import Federation
 from tests.runners.grpc.games import assert_same_run, trio
 
