@@ -1,5 +1,7 @@
+import inspect
 import re
 import shutil
+from importlib import import_module
 
 import pytest
 
@@ -11,9 +13,10 @@ MARKET = EXAMPLE.read_text()
 
 
 def test_builders_stay_functions_once_their_modules_are_imported():
-    from mpfl.games.quadratic import quadratic
-
-    assert mpfl.games.quadratic is quadratic
+    for name in ("quadratic", "spectrum", "cournot.file", "charging.file", "personalized.file"):
+        import_module(f"mpfl.games.{name}")
+        assert inspect.isfunction(getattr(mpfl.games, name.removesuffix(".file")))
+    assert type(mpfl.games) is type(re)
     assert len(load("spectrum", seed=1).game.players) == 10
 
 

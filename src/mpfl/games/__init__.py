@@ -1,18 +1,32 @@
 """Ready-made games, and games from users' files."""
 
-import sys
-from types import ModuleType
-from typing import Any
+# Five of these functions share a name with their module. Python binds a module to its name only when it first imports
+# it, so importing them all here leaves the names to the functions for good.
+from mpfl.games.catalog import load, load_player, load_roster, load_terms, own_sheets
+from mpfl.games.charging import charging
+from mpfl.games.cournot import cournot
+from mpfl.games.personalized import personalized
+from mpfl.games.quadratic import quadratic
+from mpfl.games.source import LoadedGame
+from mpfl.games.spectrum import spectrum
+from mpfl.games.splitting import Split, split
+from mpfl.summary import Chart, Sheet, Summary
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the module `quadratic` would otherwise hide the function of the same name.
-        super().__setattr__(name, getattr(value, name) if name in __all__ and isinstance(value, ModuleType) else value)
-
-
-sys.modules[__name__].__class__ = _Package
+__all__ = [
+    "Chart",
+    "LoadedGame",
+    "Sheet",
+    "Split",
+    "Summary",
+    "charging",
+    "cournot",
+    "load",
+    "load_player",
+    "load_roster",
+    "load_terms",
+    "own_sheets",
+    "personalized",
+    "quadratic",
+    "spectrum",
+    "split",
+]

@@ -11,25 +11,21 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mpfl.errors import InputError
-from mpfl.game.game import Game
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
 from mpfl.games.built_in import BuiltIn
-from mpfl.games.game_file import read_keys
 from mpfl.games.python_file import PythonFile
 from mpfl.games.source import LoadedGame, Source
-from mpfl.summary import Chart as Chart
-from mpfl.summary import Sheet as Sheet
-from mpfl.summary import Summary as Summary
+from mpfl.summary import Sheet
 from mpfl.text import some, suggest
 
 Spec = str | os.PathLike[str]
 
 _BUILT_IN = {"quadratic": "mpfl.games.quadratic:quadratic", "spectrum": "mpfl.games.spectrum:spectrum"}
 _FAMILIES = {
-    "cournot": "mpfl.games.market.file:MarketFile",
-    "personalized": "mpfl.games.learning.file:LearningFile",
-    "charging": "mpfl.games.fleet.file:FleetFile",
+    "cournot": "mpfl.games.cournot.file:CournotFile",
+    "personalized": "mpfl.games.personalized.file:PersonalizedFile",
+    "charging": "mpfl.games.charging.file:ChargingFile",
 }
 
 
@@ -59,21 +55,6 @@ def own_sheets(spec: Spec, name: str, strategy: Any) -> list[Sheet]:
     return open_source(spec, {}).own_sheets(name, strategy)
 
 
-def cournot(**keys: Any) -> Game:
-    """An electricity market, from the keys of its game file. A table is a path, a DataFrame or a dict of columns."""
-    return load("cournot", **keys).game
-
-
-def personalized(**keys: Any) -> Game:
-    """Personalised federated learning, from the keys of its game file. Tables are given as for `cournot`."""
-    return load("personalized", **keys).game
-
-
-def charging(**keys: Any) -> Game:
-    """Electric vehicles that charge, from the keys of their game file. Tables are given as for `cournot`."""
-    return load("charging", **keys).game
-
-
 def open_source(spec: Spec, settings: dict[str, Any]) -> Source:
     """The description that a spec names."""
     text = os.fspath(spec)
@@ -98,6 +79,8 @@ def open_source(spec: Spec, settings: dict[str, Any]) -> Source:
 
 
 def _open_game_file(path: Path, settings: dict[str, Any]) -> Source:
+    from mpfl.games.game_file import read_keys  # Pydantic is slow to import, and only game files need it
+
     # TOML has no null, so on the command line "none" stands for it.
     keys = read_keys(path) | {key: None if _is_none(value) else value for key, value in settings.items()}
     families = f"one of {some(list(_FAMILIES))}"

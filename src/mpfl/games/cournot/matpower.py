@@ -9,7 +9,7 @@ from matpowercaseframes.constants import COLUMNS
 from matpowercaseframes.reader import parse_file
 
 from mpfl.errors import InputError
-from mpfl.games.market.units import Grouping, Units
+from mpfl.games.cournot.units import Grouping, Units
 from mpfl.storage.inputs import read_text
 from mpfl.storage.tables.grids import MAX_BYTES
 from mpfl.storage.tables.spec import TableSpec

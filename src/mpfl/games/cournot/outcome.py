@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mpfl.games.market.competitive import competitive_price
-from mpfl.games.market.game import Demand
-from mpfl.games.market.units import Units
+from mpfl.games.cournot.competitive import competitive_price
+from mpfl.games.cournot.game import Demand
+from mpfl.games.cournot.units import Units
 from mpfl.rounds.result import Result
 from mpfl.storage.tables.hourly import HOUR_LABELS
 from mpfl.summary import Chart, Sheet, Summary

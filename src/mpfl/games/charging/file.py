@@ -10,9 +10,9 @@ from mpfl.game.game import Game
 from mpfl.game.observation import Sum
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
-from mpfl.games.fleet.game import Feeder, drivers
-from mpfl.games.fleet.outcome import schedule_sheet, summarize
-from mpfl.games.fleet.vehicles import Vehicles, read_vehicles
+from mpfl.games.charging.game import Feeder, drivers
+from mpfl.games.charging.outcome import schedule_sheet, summarize
+from mpfl.games.charging.vehicles import Vehicles, read_vehicles
 from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part, Positive
 from mpfl.games.source import LoadedGame, require_player
 from mpfl.storage.tables.hourly import HOUR_LABELS, HOURS, as_compared, hourly_sheet, read_hourly_load
@@ -21,7 +21,7 @@ from mpfl.summary import Sheet
 from mpfl.text import counted
 
 
-class FleetFile(GameFile):
+class ChargingFile(GameFile):
     """A vehicle's hours, need and rate are its own. The base load, the prices and the limit are public."""
 
     family = "charging"

@@ -7,8 +7,8 @@ import pytest
 
 import mpfl
 from mpfl.games import load, personalized
-from mpfl.games.learning.scores import fit_alone
-from mpfl.games.learning.sites import Samples
+from mpfl.games.personalized.scores import fit_alone
+from mpfl.games.personalized.sites import Samples
 from tests.games import central
 from tests.games.samples import result_at, template
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpfl.game.constraints import FixedTotal
 from mpfl.game.player import Player
-from mpfl.games.fleet.vehicles import Vehicles
+from mpfl.games.charging.vehicles import Vehicles
 from mpfl.storage.tables.hourly import HOURS
 
 

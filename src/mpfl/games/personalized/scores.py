@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from mpfl.games.learning.sites import Samples, Task
+from mpfl.games.personalized.sites import Samples, Task
 
 
 def fit_alone(samples: Samples, task: Task, ridge: float) -> np.ndarray:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from mpfl.game.player import Player
-from mpfl.games.learning.sites import Samples, Task
+from mpfl.games.personalized.sites import Samples, Task
 
 
 def linear_loss(weights: Any, others: Any, sample: Any, ridge: Any, coupling: Any) -> Any:

@@ -10,10 +10,10 @@ from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
+from mpfl.games.cournot.game import OBSERVE, Demand, emissions_limit, owner
+from mpfl.games.cournot.outcome import dispatch_sheet, summarize
+from mpfl.games.cournot.units import Grouping, Ownership, Units, read_ownership, read_units
 from mpfl.games.game_file import GameFile, NotNegative, Part, Positive
-from mpfl.games.market.game import OBSERVE, Demand, emissions_limit, owner
-from mpfl.games.market.outcome import dispatch_sheet, summarize
-from mpfl.games.market.units import Grouping, Ownership, Units, read_ownership, read_units
 from mpfl.games.source import LoadedGame, require_player
 from mpfl.storage.description import digest
 from mpfl.storage.tables.hourly import HOURS, HourlyLoad, as_compared, hourly_sheet, read_hourly_load
@@ -22,7 +22,7 @@ from mpfl.summary import Sheet
 from mpfl.text import counted, some
 
 
-class MarketFile(GameFile):
+class CournotFile(GameFile):
     """Costs and capacities are the owners' own. The load, who owns which unit, and what it emits are public."""
 
     family = "cournot"
@@ -95,7 +95,7 @@ class MarketFile(GameFile):
         generators = self.needed("generators", self.generators)
         idle: list[str] = []
         if self._is_case():
-            from mpfl.games.market.matpower import read_case
+            from mpfl.games.cournot.matpower import read_case
 
             if (self.owners is None) == (self.roster is None):
                 choices = (

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mpfl.games.learning.sites import Samples, Task
+from mpfl.games.personalized.sites import Samples, Task
 from mpfl.summary import Chart, Sheet, Summary
 
 INTERCEPT = "(intercept)"
@@ -47,7 +47,7 @@ class Study:
         return Summary(values, headlines, sheets, [chart])
 
     def _scores(self, name: str, model: np.ndarray) -> dict[str, float]:
-        from mpfl.games.learning.scores import fit_alone, scores
+        from mpfl.games.personalized.scores import fit_alone, scores
 
         training, held_out = self.training[name], self.held_out[name]
         alone = scores(training.in_own_units(fit_alone(training, self.task, self.ridge)), held_out, self.task)

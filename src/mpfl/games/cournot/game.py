@@ -8,7 +8,7 @@ import numpy as np
 from mpfl.game.constraints import Box
 from mpfl.game.observation import Sum
 from mpfl.game.player import Player
-from mpfl.games.market.units import Ownership, Units
+from mpfl.games.cournot.units import Ownership, Units
 from mpfl.storage.tables.hourly import HOURS
 
 OBSERVE = Sum(axis=0)

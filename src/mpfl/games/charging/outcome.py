@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mpfl.games.fleet.game import Feeder
-from mpfl.games.fleet.vehicles import Vehicles
+from mpfl.games.charging.game import Feeder
+from mpfl.games.charging.vehicles import Vehicles
 from mpfl.rounds.result import Result
 from mpfl.storage.tables.hourly import HOUR_LABELS, HOURS
 from mpfl.summary import Chart, Sheet, Summary

@@ -12,9 +12,9 @@ from mpfl.game.observation import Mean
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
 from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part
-from mpfl.games.learning.game import site
-from mpfl.games.learning.outcome import Study
-from mpfl.games.learning.sites import Samples, Task, feature_columns, read_samples
+from mpfl.games.personalized.game import site
+from mpfl.games.personalized.outcome import Study
+from mpfl.games.personalized.sites import Samples, Task, feature_columns, read_samples
 from mpfl.games.source import LoadedGame
 from mpfl.storage.tables.reading import read_table
 from mpfl.storage.tables.spec import TableSpec
@@ -23,7 +23,7 @@ from mpfl.summary import Sheet
 from mpfl.text import counted, fold, some
 
 
-class LearningFile(GameFile):
+class PersonalizedFile(GameFile):
     """A site's rows, and the scale of its features, are its own. The names of the columns are public."""
 
     family = "personalized"

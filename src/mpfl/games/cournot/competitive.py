@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mpfl.games.market.game import Demand
-from mpfl.games.market.units import Units
+from mpfl.games.cournot.game import Demand
+from mpfl.games.cournot.units import Units
 
 _HALVINGS = 60  # a bracket shrinks to rounding error
 

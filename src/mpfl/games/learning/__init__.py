@@ -1,1 +1,0 @@
-"""`personalized`: sites that each fit their own model, drawn towards the mean of the others'."""

@@ -1,1 +1,0 @@
-"""`cournot`: an electricity market in which owners choose their units' hourly output."""
