@@ -46,9 +46,9 @@ def _isoelastic_loss(own, others, sample, c, K, beta, dbar, gamma):
 
 
 def published_entries():
-    """The games from the literature by name, or none where the shared data is absent."""
-    path = SHARED_DATA / "published_games.json"
-    return {entry["name"]: entry for entry in json.loads(path.read_text())["games"]} if path.exists() else {}
+    """The games from the literature by name."""
+    path = Path(__file__).with_name("published_games.json")
+    return {entry["name"]: entry for entry in json.loads(path.read_text())["games"]}
 
 
 def published_games():

@@ -52,7 +52,6 @@ def test_the_papers_games(make, system, most_rounds):
     assert (np.diff(result.history["bits"]) > 0).all()
 
 
-@pytest.mark.usefixtures("shared_data")
 def test_published_games_with_their_multipliers():
     for game, answer, multipliers in published_games().values():
         result = mpfl.solve(game)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from mpfl.storage.description import difference, named
 GENERATIONS = 3
 DEFAULT_SECONDS = 5.0
 _WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time at most
+_VERDICT = "run.verdict.status", "run.check."
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +65,11 @@ class Checkpoints:
         for self.number in numbers:
             try:
                 snapshot = self._read(self.number)
-                self._require_same_data(names, current, snapshot["fingerprints"])
+                if str(snapshot.get("release")) == version("mpfl"):
+                    self._require_same_data(names, current, snapshot["fingerprints"])
+                else:  # fingerprints follow the traced program, which another release may lay out differently
+                    _log.warning("checkpoint %d is from another release: changed data would go unnoticed", self.number)
+                    snapshot = {name: array for name, array in snapshot.items() if not name.startswith(_VERDICT)}
                 engine.players.restore(part(snapshot, "players"))
             except (Damaged, CheckpointLacking) as fault:
                 _log.warning("skipping checkpoint %d: %s", self.number, fault)
@@ -91,6 +97,7 @@ class Checkpoints:
         assert self._fingerprints is not None
         snapshot = {
             "identity": np.frombuffer(self._identity.encode(), np.uint8),
+            "release": np.array(version("mpfl")),
             "fingerprints": self._fingerprints,
             **nest("players", run.engine.players.snapshot()),
             **nest("server", run.server.snapshot()),
