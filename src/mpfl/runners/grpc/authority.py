@@ -3,6 +3,7 @@
 import hashlib
 import os
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,9 @@ class Authority:
         folder = Path(folder)
         if (folder / "authority.crt").exists():
             raise InputError(f"{folder} holds an authority already. A new one would lock out all its players")
+        for name in ("authority.key", "coordinator.key", "coordinator.crt"):
+            if os.path.lexists(folder / name):
+                raise InputError(f"{folder / name} exists, and is not replaced. Choose another folder, or move it away")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / "admitted").mkdir(exist_ok=True)
         key, own_key = certificates.new_key(), certificates.new_key()
@@ -90,6 +94,7 @@ class Authority:
             raise InputError(f"{name!r} is admitted already, with another key. To lock that one out, use --replace")
         if Path(out).resolve().parent == self.folder.resolve() and Path(out).stem in ("authority", "coordinator"):
             raise InputError(f"{out} is one of the authority's own files")
+        certificates.require_replaceable(Path(out), partial(_is_answer, name), f"an earlier certificate of {name!r}")
 
         expires = min(datetime.now(UTC) + timedelta(days), self.certificate.not_valid_after_utc)
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
@@ -131,6 +136,12 @@ class Authority:
 
     def _entry(self, name: str) -> Path:
         return self.folder / "admitted" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.crt"
+
+
+def _is_answer(name: str, content: bytes) -> bool:
+    """Whether this is, to the byte, what `sign` writes for that player."""
+    chain = x509.load_pem_x509_certificates(content)
+    return len(chain) == 2 and player_of(chain[0]) == name and pem(*chain) == content.replace(b"\r\n", b"\n")
 
 
 def _admission(certificate: x509.Certificate) -> Admission:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TypeVar
@@ -89,6 +90,14 @@ def pem(*items: Key | x509.Certificate | x509.CertificateSigningRequest) -> byte
 def write(path: Path, content: bytes, *, private: bool = False) -> None:
     with atomic_write(path, private=private) as file:
         file.write(content)
+
+
+def require_replaceable(path: Path, is_earlier: Callable[[bytes], bool], what: str) -> None:
+    """Refuse to write to `path` if it holds anything but an earlier version of `what`."""
+    with suppress(InputError):
+        if not os.path.lexists(path) or read(path, is_earlier, what):
+            return
+    raise InputError(f"{path} exists and is not {what}, so it is not replaced. Choose another name, or move it away")
 
 
 def read(path: Path, parse: Callable[[bytes], T], what: str, *, private: bool = False) -> T:

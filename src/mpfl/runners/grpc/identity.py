@@ -21,6 +21,7 @@ def request_certificate(name: str, folder: str | os.PathLike[str]) -> str:
     folder = Path(folder)
     if not name:
         raise InputError("a player needs a name")
+    certificates.require_replaceable(folder / "player.csr", _is_request, "an earlier request")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not (folder / "player.key").exists():
         certificates.write(folder / "player.key", pem(certificates.new_key()), private=True)
@@ -31,6 +32,10 @@ def request_certificate(name: str, folder: str | os.PathLike[str]) -> str:
     request = builder.add_extension(certificates.player_identity(name), critical=False).sign(key, hashes.SHA256())
     certificates.write(folder / "player.csr", pem(request))
     return fingerprint(key.public_key())
+
+
+def _is_request(content: bytes) -> bool:
+    return b"PRIVATE KEY" not in content and certificates.player_of(x509.load_pem_x509_csr(content)) is not None
 
 
 class Identity:
