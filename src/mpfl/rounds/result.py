@@ -1,30 +1,12 @@
 """What a solve returns."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any
 
 import numpy as np
 
 from mpfl.errors import MpflError
-
-
-class Status(StrEnum):
-    """Why a run ended."""
-
-    CONVERGED = "converged"
-    COMPLETED = "completed"
-    """`tol=None` asked for the whole budget, and it was run."""
-    BUDGET_SPENT = "budget_spent"
-    DIVERGED = "diverged"
-    STALLED = "stalled"
-    INFEASIBLE = "infeasible"
-    """No strategies within the players' own sets meet the shared constraints."""
-    NOT_BEST_RESPONSE = "not_best_response"
-    """The iteration came to rest where a player can still gain: a maximum or a saddle of its loss, say."""
-    SAMPLING_NOISE = "sampling_noise"
-    """The drawn samples' game is solved, but fresh samples move a best response by more than `tol`."""
-    INTERRUPTED = "interrupted"
+from mpfl.status import Status as Status
 
 
 @dataclass(frozen=True)

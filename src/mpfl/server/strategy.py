@@ -1,0 +1,127 @@
+"""The server's half of a method: what it asks for, what it answers, and when it is done."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mpfl.errors import InputError
+from mpfl.game.roster import Roster
+from mpfl.local.hosted import Hosted, Work
+from mpfl.messages.message import Announcement, Message, PerPlayer, Values
+from mpfl.status import Status
+
+State = Any
+"""Arrays by name, or any object that `save` turns into those."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a server knows when a run begins."""
+
+    roster: Roster
+    tol: float | None
+    seed: int
+    started: bool
+    """Whether the players begin from `start=` or a hand-over, and not from their `x0`."""
+    opening: Values
+    """The players' answers to the strategy's `opening`."""
+
+
+class ServerStrategy(ABC):
+    """Subclass this, as a dataclass of its settings with `init`, `messages`, `step` and `terminate`, to add a server.
+
+    A run works on a shallow copy, whose `setting` is set before `init`. All that changes from round to round belongs
+    in the state, which is what a checkpoint holds. A resumed run calls `init` too, and then `restore`.
+    """
+
+    setting: Setting
+    version: ClassVar[int] = 1
+    """Of the saved state, the players' included. Raise it when that changes, and read older ones in `restore`."""
+    honours_shared: ClassVar[bool] = False
+    """Whether it prices shared constraints. If not, a game that has some is refused."""
+    checks_itself: ClassVar[bool] = False
+    """Whether it runs the equilibrium check in a round of its own. If not, the check follows its `CONVERGED`."""
+
+    @abstractmethod
+    def init(self, setting: Setting) -> tuple[State, Announcement]:
+        """The first state, and the first announcement, which is not counted and may be empty."""
+
+    @abstractmethod
+    def messages(self, state: State) -> Mapping[str, Message]:
+        """What the players are to send in the next round."""
+
+    @abstractmethod
+    def step(self, state: State, received: Values) -> tuple[State, Announcement]:
+        """Take in a round's messages and answer them. The players commit the answer even if the run then ends."""
+
+    @abstractmethod
+    def terminate(self, state: State) -> Status | None:
+        """Why the run ends here, or `None` to go on. Budgets are not its concern."""
+
+    def work(self, hosted: Hosted) -> Work:
+        """The players' half. It is called at each site, where there is no `setting`."""
+        raise NotImplementedError
+
+    def opening(self, roster: Roster) -> Mapping[str, Message]:
+        """What the players send before `init`, which is not counted. By default their strategies, as `x`."""
+        return {"x": PerPlayer(roster.sizes)}
+
+    def readings(self, state: State) -> dict[str, float]:
+        """This round's entries in the history, such as `residual`."""
+        return {}
+
+    def outcome(self, state: State) -> dict[str, Any]:
+        """Further fields of the `Result`, such as `multipliers`."""
+        return {}
+
+    def explain(self, state: State, status: Status, report: Values) -> str | None:
+        """The result's message, if the usual one for this status will not do. The players' report may be empty."""
+        return None
+
+    def most_bits_down(self, state: State) -> int:
+        """A bound on the next announcement's bits over all players, if it may be the dearest so far."""
+        return 0
+
+    def closing(self, state: State) -> tuple[State, Announcement] | None:
+        """The budget is spent. If this returns, rounds follow that are not counted, until `terminate` gives a status.
+
+        They are for a last check, and no checkpoint holds them.
+        """
+        return None
+
+    def successors(self) -> Mapping[str, "ServerStrategy"]:
+        """The strategies that may take over, by name. They must follow from the settings, since players build them."""
+        return {}
+
+    def hand_over(self, state: State) -> str | None:
+        """The successor that is to begin now, from the players' current strategies."""
+        return None
+
+    def strategies(self, state: State) -> np.ndarray | None:
+        """The joint strategy, if the server holds it. That spares asking the players for norms."""
+        return None
+
+    def size(self, state: State) -> float | None:
+        """The length that the check's distances are relative to. By default, that of the joint strategy."""
+        return None
+
+    def retry(self, state: State, distance: float) -> State | None:
+        """The check failed, by this relative distance. Returns the state to go on from, or `None` to give up."""
+        return None
+
+    def replica(self, state: State) -> Announcement:
+        """What the players must hold bit for bit. A site whose `Work.replica` differs is made to commit it."""
+        return {}
+
+    def save(self, state: State) -> Values:
+        """The state as arrays by name."""
+        return dict(state)
+
+    def restore(self, saved: Values, version: int) -> State:
+        """The inverse of `save`, for the state of this `version`."""
+        if version != self.version:
+            raise InputError(f"the checkpoint holds version {version} of {type(self).__name__}, not {self.version}")
+        return saved
