@@ -2,6 +2,7 @@ from . import games as games
 from .checking import check_equilibrium as check_equilibrium
 from .errors import InputError as InputError
 from .errors import MpflError as MpflError
+from .errors import PlayerFailed as PlayerFailed
 from .game.constraints import Ball as Ball
 from .game.constraints import Box as Box
 from .game.constraints import FixedTotal as FixedTotal
@@ -35,6 +36,7 @@ from .methods import pearl_prox as pearl_prox
 from .methods import pearl_sgd as pearl_sgd
 from .methods import pearl_svrg as pearl_svrg
 from .methods import strategy_pearl_sgd as strategy_pearl_sgd
+from .oracles.numpy import Oracle as Oracle
 from .report.page import write_report as write_report
 from .research import plots as plots
 from .research import theory as theory

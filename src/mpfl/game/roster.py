@@ -38,7 +38,7 @@ class Roster:
         self.shapes = [_shape_of(strategy, name, "x0") for name, strategy in strategies.items()]
         self.sizes = np.array([shape.size for shape in self.shapes])
         if not self.sizes.all():
-            raise InputError(f"player {self.names[self.sizes.argmin()]!r}: x0 holds no numbers")
+            raise InputError(f"player {self.names[self.sizes.argmin()]!r}: x0 holds no numbers. In a module, only arrays count")
         self.starts = np.cumsum(self.sizes) - self.sizes
         self.dimension = int(self.sizes.sum())
         self.observe = observe
@@ -56,12 +56,12 @@ class Roster:
             raise InputError(f"{what} has {len(strategies)} strategies for {len(self)} players")
         vectors = []
         for name, shape, strategy in zip(self.names, self.shapes, strategies, strict=True):
-            given = _shape_of(strategy, name, what)
-            if given.size != shape.size or (
-                len(shape.shapes[0]) > 1 < len(given.shapes[0]) and given.shapes != shape.shapes
-            ):
-                raise InputError(f"player {name!r}: {what} has shape {given}, but x0 has shape {shape}")
-            vectors.append(given.ravel(strategy))
+            try:
+                vectors.append(shape.read(strategy, what))
+            except InputError as error:
+                raise InputError(f"player {name!r}: {error}") from None
+            except ValueError:
+                raise InputError(f"player {name!r}: {what} is a list whose rows differ in length") from None
         joint = np.concatenate(vectors)
         if not np.isfinite(joint).all():
             raise InputError(f"player {self.owner(int(np.argmin(np.isfinite(joint))))!r}: {what} is not finite")

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import compress
 from numbers import Real
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -34,9 +36,27 @@ def holds_numbers(leaf: Any) -> bool:
     return isinstance(leaf, list) or is_numeric(leaf)
 
 
+def _variables(tree: PyTree) -> tuple[list[Any], list[bool], Any]:
+    """A strategy's leaves, which of them are to be chosen, and its structure.
+
+    Inside an Equinox module only arrays are: a Python number there is a setting, such as a dropout rate.
+    """
+    nodes, outer = jax.tree.flatten(tree, is_leaf=lambda node: _is_number_list(node) or isinstance(node, eqx.Module))
+    if not any(isinstance(node, eqx.Module) for node in nodes):
+        return nodes, list(map(holds_numbers, nodes)), outer
+    leaves, chosen = [], []
+    for node in nodes:
+        inside = isinstance(node, eqx.Module)
+        for leaf in jax.tree.leaves(node) if inside else [node]:
+            leaves.append(leaf)
+            chosen.append(hasattr(leaf, "__array__") if inside else holds_numbers(leaf))
+    skeleton = outer.unflatten(node if isinstance(node, eqx.Module) else 0 for node in nodes)
+    return leaves, chosen, jax.tree.structure(skeleton)
+
+
 @dataclass(frozen=True)
 class Shape:
-    """A pytree's structure, the shapes of its numeric leaves, and its other leaves as they are."""
+    """A pytree's structure, the shapes of the leaves that a player chooses, and its other leaves as they are."""
 
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
@@ -46,11 +66,11 @@ class Shape:
     def of(tree: PyTree) -> "Shape":
         if type(tree) is np.ndarray:
             return Shape.array(tree.shape)
-        leaves, structure = flatten(tree)
+        leaves, chosen, structure = _variables(tree)
         return Shape(
             structure,
-            tuple(np.shape(leaf) for leaf in leaves if holds_numbers(leaf)),
-            tuple((place, leaf) for place, leaf in enumerate(leaves) if not holds_numbers(leaf)),
+            tuple(np.shape(leaf) for leaf in compress(leaves, chosen)),
+            tuple((place, leaf) for place, leaf in enumerate(leaves) if not chosen[place]),
         )
 
     @staticmethod
@@ -67,9 +87,27 @@ class Shape:
 
     def ravel(self, tree: PyTree) -> Array:
         """The numbers of a pytree of this shape, as one float64 vector."""
-        leaves = [tree] if type(tree) is np.ndarray else [leaf for leaf in flatten(tree)[0] if holds_numbers(leaf)]
+        leaves = [tree] if type(tree) is np.ndarray else list(compress(*_variables(tree)[:2]))
         xp = namespace(*leaves)
         return xp.concatenate([xp.asarray(leaf, dtype=np.float64).ravel() for leaf in leaves])
+
+    def read(self, tree: PyTree, what: str) -> np.ndarray:
+        """Like `ravel`, for a user's pytree that may not fit. `what` names it in the error.
+
+        It may also be flat, or be a saved module, in which the settings have become numbers like the rest.
+        """
+        given = Shape.of(tree)
+        vector = given.ravel(tree) if given.shapes else np.zeros(0)
+        if given.size != self.size:
+            settings = {place for place, leaf in self.statics if is_numeric(leaf)}
+            skipped = {place for place, _ in self.statics} - settings
+            kept = [place not in settings for place in range(self.structure.num_leaves) if place not in skipped]
+            if settings and len(kept) == len(given.shapes):
+                vector = vector[np.repeat(kept, list(map(math.prod, given.shapes)))]
+                given = replace(given, shapes=tuple(compress(given.shapes, kept)))
+        if given.size != self.size or (len(self.shapes[0]) > 1 < len(given.shapes[0]) and given.shapes != self.shapes):
+            raise InputError(f"{what} has shape {given}, but x0 has shape {self}")
+        return vector
 
     def unravel(self, vector: Array) -> PyTree:
         """The inverse of `ravel`."""
@@ -82,9 +120,10 @@ class Shape:
         """A number per coordinate, from what broadcasts to each leaf or from a pytree like this one."""
         values = [value] * len(self.shapes)
         if not isinstance(value, np.ndarray | float | int):
-            leaves, structure = flatten(value)
+            leaves, _, structure = _variables(value)
             if structure == self.structure:
-                values = [leaf for leaf in leaves if holds_numbers(leaf)]
+                fixed = dict(self.statics)
+                values = [leaf for place, leaf in enumerate(leaves) if place not in fixed]
         filled = np.empty(self.size)
         for leaf, leaf_value in zip(self._leaves(filled), values, strict=True):
             leaf[...] = leaf_value

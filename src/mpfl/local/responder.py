@@ -114,4 +114,4 @@ def _with_rows(group: Group, rows: np.ndarray) -> Group:
 
 @jax.jit
 def _draw(group: Group, streams: Array) -> list[Array]:
-    return group.map(lambda member, keys: jax.vmap(member.sampler)(keys), randomness.as_key(streams))
+    return group.map(lambda member, keys: member.draw(keys), randomness.as_key(streams))

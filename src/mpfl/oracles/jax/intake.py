@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +17,11 @@ from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape, flatten, holds_numbers
 from mpfl.oracles.jax.derivatives import gradient_of
 from mpfl.oracles.jax.group import Group
-from mpfl.oracles.jax.program import Routine
+from mpfl.oracles.jax.hosted import Hosted
+from mpfl.oracles.jax.program import Plain, Program, Routine
 from mpfl.oracles.jax.sets import TracedProjection
 from mpfl.oracles.jax.tracing import trace
+from mpfl.oracles.numpy import FlatOracle, Oracle, checksum
 
 
 @contextmanager
@@ -56,7 +59,15 @@ class Intake:
         else:
             table, structure, samples = self._table(data)
             sample = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in table]
-        loss = self._loss(player, shape, structure, sample)
+        if not isinstance(player.params, Mapping | None):
+            raise InputError(f"its params must be a dict of the loss's keyword arguments, not {player.params!r:.40}")
+        if isinstance(player.loss, Oracle):
+            if sampler is not None:
+                raise InputError("an Oracle takes a table as its data, or none, and not a sampler")
+            loss = self._oracle(index, player, structure.unflatten(table), samples if table else 0)
+            table = (self._once(("rows", samples), lambda: np.arange(samples)),) if table else ()
+        else:
+            loss = self._loss(index, player, structure, sample)
         return Group(index, shape, loss, table, samples, sampler, self._constraint(player.constraint, shape))
 
     @cached_property
@@ -108,11 +119,23 @@ class Intake:
     def _sampler(self, draw: Callable[[Any], PyTree]) -> tuple[Routine, Any, list[jax.ShapeDtypeStruct]]:
         with _blaming("its sampler failed on a random key"):
             sample, structure = jax.tree.flatten(jax.eval_shape(lambda key: draw(key), self._key))
-            return trace(lambda key: jax.tree.leaves(draw(key)), [self._key], origin=[draw]), structure, sample
+            return trace(lambda key: jax.tree.leaves(draw(key)), [self._key]), structure, sample
 
-    def _loss(self, player: Player, shape: Shape, sample_structure: Any, sample: list[jax.ShapeDtypeStruct]) -> Routine:
-        if not isinstance(player.params, Mapping | None):
-            raise InputError(f"its params must be a dict of the loss's keyword arguments, not {player.params!r:.40}")
+    def _oracle(self, index: int, player: Player, data: PyTree, samples: int) -> Routine:
+        """Its samples are row numbers: the rows themselves stay with the oracle, outside JAX."""
+        shapes = self._shapes(index)
+        oracle = FlatOracle(self.roster.names[index], player.loss, shapes, data, samples, dict(player.params or {}))
+        form = shapes[0].size, shapes[1].size, bool(samples), oracle.has_second_derivatives
+        hosted: Hosted = self._once(("oracle", form), lambda: Hosted.of(*form))
+        hosted.oracles[index] = oracle
+        return Routine(hosted, (np.int64(index), np.int64(oracle.checksum())))
+
+    def _shapes(self, index: int) -> tuple[Shape, Shape]:
+        """Of `own` and of `others`."""
+        shape = self.roster.shapes[index]
+        return shape, self.roster.view.others_shape(shape)
+
+    def _loss(self, index: int, player: Player, sample_structure: Any, sample: list[jax.ShapeDtypeStruct]) -> Routine:
         leaves, structure = flatten(dict(player.params or {}))
         arrays = {}
         for place, leaf in enumerate(leaves):
@@ -120,40 +143,51 @@ class Intake:
                 arrays[place], finite = self._array(leaf)
                 if not finite and np.isnan(arrays[place]).any():
                     raise InputError(f"params{_path(structure, place)} is NaN")
+        whole = {place for place in arrays if isinstance(leaves[place], int | np.integer)}
 
         def traced(variables: dict[int, np.ndarray]) -> Routine:
+            """With these params as the routine's constants, and the rest as part of the function."""
             statics = {place: leaf for place, leaf in enumerate(leaves) if place not in variables}
             forms = (*sample, *((value.shape, value.dtype) for value in variables.values()))
-            fixed = tuple((place, leaf if isinstance(leaf, int | str) else id(leaf)) for place, leaf in statics.items())
+            fixed = tuple(
+                (place, type(leaf), leaf if isinstance(leaf, int | float | str | np.number) else id(leaf))
+                for place, leaf in statics.items()
+            )
 
             def loss(own: PyTree, others: PyTree, *rest: Array) -> Any:
-                values = statics | dict(zip(variables, rest[len(sample) :], strict=True))
+                values = {place: _concrete(leaf, arrays.get(place)) for place, leaf in statics.items()}
+                values |= zip(variables, rest[len(sample) :], strict=True)
                 params = structure.unflatten(values[place] for place in range(len(leaves)))
                 return player.loss(own, others, sample_structure.unflatten(rest[: len(sample)]), **params)
 
-            def record() -> Routine | InputError:
-                shapes = shape, self.roster.view.others_shape(shape)
-                origin = [player.loss, *(leaf for leaf in statics.values() if not isinstance(leaf, int | str))]
+            def record() -> tuple[Routine | InputError, Any]:
                 try:
-                    return _record_loss(loss, shapes, sample, list(variables.values()), origin)
+                    routine = _record_loss(loss, self._shapes(index), sample, list(variables.values()))
+                    _require_faithful(routine, [place in whole for place in variables])
                 except InputError as error:
-                    return error
+                    return error, loss
+                if isinstance(routine.program, Plain):  # a callback may read them, unseen
+                    seen = [checksum(_concrete(leaf, arrays.get(place))) for place, leaf in statics.items()]
+                    routine = replace(routine, program=replace(routine.program, digest=f"{routine.program.digest}{seen}"))
+                return routine, loss  # which keeps alive the objects whose identities are in the key
 
-            routine = self._once((id(player.loss), shape, sample_structure, structure, forms, fixed), record)
+            key = id(player.loss), self.roster.shapes[index], sample_structure, structure, forms, fixed
+            routine, _ = self._once(key, record)
             if isinstance(routine, InputError):
-                raise routine
+                raise routine.with_traceback(None)
             return Routine(routine.program, (*variables.values(), *routine.constants[len(variables) :]))
 
-        # A whole number may be a quantity, an index, or a size that JAX must know while tracing. Each reading compiles
-        # more often than the one before, and a 64-bit integer is not to be trusted with products as Python's is.
-        whole = {place for place in arrays if isinstance(leaves[place], int | np.integer)}
+        # A whole number may be a quantity, an index, or a size that JAX must know while tracing, and any param may
+        # steer Python code. Each reading traces more often than the one before, and the last is plain JAX's.
         if whole:
             with suppress(InputError):
                 return traced({place: array * 1.0 if place in whole else array for place, array in arrays.items()})
             with suppress(InputError):
-                if not (routine := traced(arrays)).program.multiplies_integers:
-                    return routine
-        return traced({place: array for place, array in arrays.items() if place not in whole})
+                return traced(arrays)
+        if len(arrays) > len(whole):
+            with suppress(InputError):
+                return traced({place: array for place, array in arrays.items() if place not in whole})
+        return traced({})
 
     def _constraint(self, constraint: Any, shape: Shape) -> Constraint | None:
         if constraint is None:
@@ -170,7 +204,7 @@ class Intake:
 
 
 def _record_loss(
-    loss: Callable[..., Any], shapes: tuple[Shape, Shape], sample: list[Any], parameters: list[Any], origin: list[Any]
+    loss: Callable[..., Any], shapes: tuple[Shape, Shape], sample: list[Any], parameters: list[Any]
 ) -> Routine:
     def flat_loss(own: Array, others: Array, *rest: Array) -> list[Array]:
         value = loss(shapes[0].unravel(own), shapes[1].unravel(others), *rest)
@@ -181,10 +215,30 @@ def _record_loss(
 
     with _blaming("its loss failed when called as loss(own, others, sample, **params)"):
         vectors = [np.zeros(shape.size) for shape in shapes]
-        routine = trace(flat_loss, [*vectors, *sample], origin=origin, parameters=parameters)
+        routine = trace(flat_loss, [*vectors, *sample], parameters=parameters)
     with _blaming("its loss cannot be differentiated"):
         gradient_of(routine)
     return routine
+
+
+def _require_faithful(routine: Routine, whole: list[bool]) -> None:
+    """Refuse a trace in which the params, as JAX's values, may not act as Python's would. `whole` marks the integers."""
+    program, gradient = routine.program, gradient_of(routine).program
+    if whole and (program.calls_back or gradient.calls_back):
+        raise InputError("a callback may close over its params")
+    if any(whole):
+        # An int64 overflows, and x**k has another derivative at 0 for a float k.
+        integers = any(form.dtype == np.int64 for form, marked in zip(program.constant_forms, whole, strict=False) if marked)
+        places = np.flatnonzero(whole).tolist()
+        if not isinstance(program, Program) or program.raises_to(places) or (integers and program.multiplies_integers):
+            raise InputError("its whole numbers need Python's arithmetic")
+
+
+def _concrete(leaf: Any, array: np.ndarray | None) -> Any:
+    """A param as the loss gets it when it is not traced: a number as it is, and an array in 64 bits."""
+    if isinstance(leaf, np.integer):
+        return int(leaf)
+    return leaf if array is None or isinstance(leaf, int | float) else array
 
 
 def _path(structure: Any, place: int) -> str:

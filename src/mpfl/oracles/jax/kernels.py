@@ -6,8 +6,6 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from mpfl.oracles.jax.group import Group
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _MOST_VALUES_OF_SMALL_WORK = 2**15
@@ -25,7 +23,7 @@ def kernel(function: _Function) -> _Function:
     optimised, quick = jax.jit(function), jax.jit(function, compiler_options=_QUICKLY)
 
     @functools.wraps(function)
-    def run(group: Group, *arguments: Any) -> Any:
+    def run(group: Any, *arguments: Any) -> Any:
         values = sum(leaf.size for leaf in jax.tree.leaves((group, arguments)))
         return (quick if values <= _MOST_VALUES_OF_SMALL_WORK else optimised)(group, *arguments)
 

@@ -2,11 +2,12 @@
 
 This form buys three things. Functions that differ only in their constants compare equal, so their players are
 vectorised and compiled together. The part that does not depend on a player's own strategy can run once a round
-instead of once a step. And a function can be seen to be affine in an argument.
+instead of once a step. And a function can be seen to be affine in an argument. It is only a speed-up: a function for
+which it is not provably the same computation stays a `Plain` one.
 """
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -16,6 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from mpfl.arrays import Array
+from mpfl.oracles.jax.callbacks import equations_in
 
 Values = dict[int, Array]
 """What is known so far, by slot. Arguments take the first slots."""
@@ -38,6 +40,9 @@ class Program:
     signature: Hashable
     multiplies_integers: bool
     """Whether it could overflow, or take a negative power of a whole number, where Python would not."""
+    specialised: ClassVar[bool] = True
+    calls_back: ClassVar[bool] = False
+    vectorises: ClassVar[bool] = True
 
     @cached_property
     def _hash(self) -> int:
@@ -48,6 +53,9 @@ class Program:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Program) and self.signature == other.signature)
+
+    def run(self, arguments: Sequence[Array], constants: Sequence[Array]) -> list[Array]:
+        return self.finish(dict(zip(self.constants, constants, strict=True)) | dict(enumerate(arguments)))
 
     def advance(self, known: Values) -> Values:
         """Run every step that `known` allows. Returns what later steps and the outputs still need."""
@@ -81,6 +89,38 @@ class Program:
             degrees.update(dict.fromkeys(step.outputs, _degree(step, [degrees.get(slot, 0) for slot in step.inputs])))
         return max(degrees.get(slot, 0) for slot in self.outputs)
 
+    def raises_to(self, constants: Iterable[int]) -> bool:
+        """Whether an exponent may depend on the constants at these places."""
+        dependent = {self.constants[place] for place in constants}
+        for step in self.steps:
+            if dependent.intersection(step.inputs):
+                nested = (equation.primitive.name for equation in equations_in(tuple(step.params.values())))
+                if "pow" in nested or (step.primitive.name == "pow" and step.inputs[1] in dependent):
+                    return True
+                dependent.update(step.outputs)
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Plain:
+    """A function that is called as it stands, each time that it is needed. It is equal only to itself."""
+
+    function: Callable[..., Sequence[Array]] = field(repr=False)
+    arguments: tuple[jax.ShapeDtypeStruct, ...]
+    constant_forms: tuple[jax.ShapeDtypeStruct, ...]
+    digest: str
+    """Of what can be seen of it. It is the same in any process, and tells a checkpoint of a change."""
+    calls_back: bool
+    vectorises: bool
+    """Whether `jax.vmap` accepts it, and it has no effects, which that would repeat or merge."""
+    specialised: ClassVar[bool] = False
+
+    def run(self, arguments: Sequence[Array], constants: Sequence[Array]) -> list[Array]:
+        return list(self.function(*arguments, *constants))
+
+    def degree_in(self, arguments: Iterable[int]) -> float:
+        return math.inf
+
 
 # Linear in all their floating-point inputs together. An index or a condition that varies has infinite degree already,
 # since no operation listed here makes an integer or a boolean.
@@ -108,14 +148,16 @@ def _degree(step: Step, inputs: list[float]) -> float:
 class Routine:
     """A program with values for its constants. It is a pytree, so those of equal programs can be stacked."""
 
-    program: Program = field(metadata={"static": True})
+    program: Program | Plain = field(metadata={"static": True})
     constants: tuple[Any, ...]
 
     def known(self) -> Values:
-        return {slot: unwrap(value) for slot, value in zip(self.program.constants, self.constants, strict=True)}
+        """The constants of a specialised program, by slot."""
+        assert isinstance(self.program, Program)
+        return dict(zip(self.program.constants, map(unwrap, self.constants), strict=True))
 
     def __call__(self, *arguments: Array) -> list[Array]:
-        return self.program.finish(self.known() | dict(enumerate(arguments)))
+        return self.program.run(arguments, list(map(unwrap, self.constants)))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class TracedProjection(Constraint):
     @staticmethod
     def of(projection: Projection, shape: Shape) -> "TracedProjection":
         flat = projection.fit(shape).function
-        return TracedProjection(trace(lambda x: [flat(x)], [np.zeros(shape.size)], origin=[projection.function]))
+        return TracedProjection(trace(lambda x: [flat(x)], [np.zeros(shape.size)]))
 
     def fit(self, shape: Shape) -> Constraint:
         return self

@@ -1,0 +1,113 @@
+"""Losses that JAX never traces: their authors supply the derivatives, on NumPy arrays."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from mpfl.arrays import PyTree
+from mpfl.errors import PlayerFailed
+from mpfl.game.shape import Shape, flatten, holds_numbers
+
+_DIFFERENCE_STEP = np.finfo(np.float64).eps ** (1 / 3)
+
+
+class Oracle(ABC):
+    """A loss that gives its own value and gradient. Pass an instance to `Player` in place of a JAX function.
+
+    `own` and `others` have the same form as in a JAX loss, with NumPy arrays of float64 as leaves. `batch` holds some
+    rows of the player's `data`, or all of them, in the form of `data`; it is `None` for a player without data. The
+    player's `params` come as keyword arguments. The same arguments must give the same answer.
+    """
+
+    @abstractmethod
+    def value_and_gradient(self, own: PyTree, others: PyTree, batch: PyTree, /, **params: Any) -> tuple[float, PyTree]:
+        """The mean loss over `batch`, and its gradient in `own`, in the form of `own`."""
+
+    def second_derivatives(
+        self, own: PyTree, others: PyTree, batch: PyTree, /, **params: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Optional: the Jacobians of the flattened gradient in the flattened `own` and in the flattened `others`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FlatOracle:
+    """One player's oracle on flat vectors, with its answers checked. Whatever goes wrong is a `PlayerFailed`."""
+
+    name: str
+    oracle: Oracle
+    shapes: tuple[Shape, Shape]
+    data: PyTree
+    samples: int
+    params: dict[str, Any]
+
+    @property
+    def has_second_derivatives(self) -> bool:
+        return type(self.oracle).second_derivatives is not Oracle.second_derivatives
+
+    def evaluate(self, x: np.ndarray, others: np.ndarray, rows: np.ndarray | None = None) -> tuple[float, np.ndarray]:
+        """The mean loss over these rows, or over all, and its gradient."""
+        shape = self.shapes[0]
+        with self._blaming("value_and_gradient"):
+            value, gradient = self.oracle.value_and_gradient(*self._arguments(x, others, rows), **self.params)
+            if np.size(value) != 1:
+                raise ValueError(f"the value must be a scalar, but has shape {np.shape(value)}")
+            return float(np.reshape(value, ())), shape.read(gradient, "the gradient")
+
+    def second_derivatives(
+        self, x: np.ndarray, others: np.ndarray, rows: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient's Jacobians in `x` and in `others`: the oracle's own, or else central differences."""
+        if not self.has_second_derivatives:
+            return self._differences(x, others, rows)
+        with self._blaming("second_derivatives"):
+            given = self.oracle.second_derivatives(*self._arguments(x, others, rows), **self.params)
+            own, seen = (np.asarray(each.toarray() if hasattr(each, "toarray") else each, float) for each in given)
+            for matrix, expected in ((own, (len(x), len(x))), (seen, (len(x), len(others)))):
+                if matrix.shape != expected and (min(expected) > 1 or matrix.size != np.prod(expected)):
+                    raise ValueError(f"a Jacobian has shape {matrix.shape}, and not {expected}")
+            return own.reshape(len(x), len(x)), seen.reshape(len(x), len(others))
+
+    def checksum(self) -> int:
+        """Of the oracle's class, the data and the params. The oracle's own attributes may change as it works."""
+        return checksum((type(self.oracle).__qualname__, self.data, self.params))
+
+    def _arguments(self, x: np.ndarray, others: np.ndarray, rows: np.ndarray | None) -> tuple[PyTree, PyTree, PyTree]:
+        whole = rows is None or np.array_equal(rows, np.arange(self.samples))
+        batch = self.data if whole else jax.tree.map(lambda column: column[rows], self.data)
+        # Copies, which the oracle may write to.
+        return self.shapes[0].unravel(np.array(x)), self.shapes[1].unravel(np.array(others)), batch
+
+    def _differences(self, x: np.ndarray, others: np.ndarray, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        point = np.concatenate([x, others])
+        jacobian = np.empty((len(x), len(point)))
+        for place, step in enumerate(_DIFFERENCE_STEP * np.maximum(np.abs(point), 1.0)):
+            move = step * (np.arange(len(point)) == place)
+            ahead, behind = (self.evaluate(*np.split(point + each, [len(x)]), rows)[1] for each in (move, -move))
+            jacobian[:, place] = (ahead - behind) / (2 * step)
+        return jacobian[:, : len(x)], jacobian[:, len(x) :]
+
+    @contextmanager
+    def _blaming(self, method: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            where = f"{type(self.oracle).__name__}.{method}"
+            raise PlayerFailed(self.name, f"{where} failed: {type(error).__name__}: {error}") from error
+
+
+def checksum(tree: PyTree) -> int:
+    """A CRC-32 of the numbers and the text in a pytree, which is the same in any process."""
+    total = 0
+    for leaf in flatten(tree)[0]:
+        if isinstance(leaf, str | int):
+            total = zlib.crc32(str(leaf).encode(), total)
+        elif holds_numbers(leaf) and (array := np.ascontiguousarray(leaf)).dtype.kind in "biufc":
+            total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return total
