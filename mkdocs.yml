@@ -28,6 +28,7 @@ nav:
       - how-to/personalized.md
       - how-to/charging.md
       - how-to/python-game.md
+      - how-to/oracle.md
       - how-to/compare-methods.md
       - how-to/checkpoints.md
       - how-to/federation.md

@@ -16,7 +16,11 @@ PyTree = Any
 
 
 class Part(eqx.Module):
-    """An immutable pytree. Equinox's wrapping of each method that is looked up would triple an eager round's time."""
+    """An immutable pytree whose methods are plain bound methods.
+
+    Equinox builds a module for each method that is looked up. That doubles the time of uncompiled rounds: 0.71 s
+    against 0.34 s for 162 rounds of the quadratic game.
+    """
 
     __getattribute__ = object.__getattribute__
 

@@ -222,5 +222,9 @@ def test_python_numbers_in_a_module_are_constants(tmp_path):
     result = mpfl.solve(game, mpfl.pearl_sgd(0.5, 50), tol=None, max_rounds=2)
     mpfl.save_result(result, tmp_path)
     for [found] in result.x, mpfl.load_result(tmp_path, like=game).x:
-        assert (type(found["model"].temperature), found["model"].temperature, found["model"].sizes) == (float, 2, [1, 2])
+        assert (type(found["model"].temperature), found["model"].temperature, found["model"].sizes) == (
+            float,
+            2,
+            [1, 2],
+        )
         np.testing.assert_allclose([*found["model"].weight, found["free"]], [2, 2, 3], atol=1e-6)

@@ -38,7 +38,9 @@ class Roster:
         self.shapes = [_shape_of(strategy, name, "x0") for name, strategy in strategies.items()]
         self.sizes = np.array([shape.size for shape in self.shapes])
         if not self.sizes.all():
-            raise InputError(f"player {self.names[self.sizes.argmin()]!r}: x0 holds no numbers. In a module, only arrays count")
+            raise InputError(
+                f"player {self.names[self.sizes.argmin()]!r}: x0 holds no numbers. In a module, only arrays count"
+            )
         self.starts = np.cumsum(self.sizes) - self.sizes
         self.dimension = int(self.sizes.sum())
         self.observe = observe

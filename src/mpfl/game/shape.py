@@ -41,6 +41,7 @@ def _variables(tree: PyTree) -> tuple[list[Any], list[bool], Any]:
 
     Inside an Equinox module only arrays are: a Python number there is a setting, such as a dropout rate.
     """
+    outer: Any
     nodes, outer = jax.tree.flatten(tree, is_leaf=lambda node: _is_number_list(node) or isinstance(node, eqx.Module))
     if not any(isinstance(node, eqx.Module) for node in nodes):
         return nodes, list(map(holds_numbers, nodes)), outer

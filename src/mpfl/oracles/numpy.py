@@ -89,7 +89,7 @@ class FlatOracle:
         jacobian = np.empty((len(x), len(point)))
         for place, step in enumerate(_DIFFERENCE_STEP * np.maximum(np.abs(point), 1.0)):
             move = step * (np.arange(len(point)) == place)
-            ahead, behind = (self.evaluate(*np.split(point + each, [len(x)]), rows)[1] for each in (move, -move))
+            ahead, behind = (self.evaluate(y[: len(x)], y[len(x) :], rows)[1] for y in (point + move, point - move))
             jacobian[:, place] = (ahead - behind) / (2 * step)
         return jacobian[:, : len(x)], jacobian[:, len(x) :]
 

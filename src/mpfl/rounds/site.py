@@ -112,7 +112,13 @@ class Site:
         """The uplink of a round, counted from 0, and the oracle calls that it took."""
         self.state, uplink, calls = self._propose(self.state, control, np.int64(round))
         uplink, calls = jax.tree.map(np.asarray, (uplink, calls))
+        self.raise_failure()
         return uplink, int(calls)
+
+    def raise_failure(self) -> None:
+        """Raise what a player's oracle raised inside compiled code."""
+        for group in self._groups:
+            group.raise_failure()
 
     def commit(self, round: int, control: Control | None, downlink: Parts) -> None:
         """Apply a round's downlink."""

@@ -56,6 +56,7 @@ class CompiledEngine(Engine):
         states, count, calls, readings = to_numpy(
             self._chunk(states, np.int64(round), np.int64(min(most, self._chunk_size)))
         )
+        site.raise_failure()
         site.state, server.state, server.gauge = states
         if self._adaptive:
             self._chunk_size = int(np.clip(count * _CHUNK_SECONDS / (time.perf_counter() - began), 1, _LONGEST_CHUNK))

@@ -39,7 +39,7 @@ def keeping_64_bits(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
     def rewritten(*arguments: PyTree) -> PyTree:
         closed, outputs = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
-        return jax.tree.structure(outputs).unflatten(core.jaxpr_as_fun(_rewritten(closed))())
+        return jax.tree.unflatten(jax.tree.structure(outputs), core.jaxpr_as_fun(_rewritten(closed))())
 
     return rewritten
 

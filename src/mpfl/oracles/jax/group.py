@@ -77,11 +77,14 @@ class Group:
 
     def map(self, function: Callable[..., PyTree], *rows: PyTree) -> PyTree:
         """Apply `function(member, *row)` to each member. Call it only while tracing, and differentiate inside it."""
+        structure: Any
         leaves, structure = jax.tree.flatten(self, is_leaf=_is_shared)
 
         def apply(own_leaves: list[Array], *row: PyTree) -> PyTree:
             own = iter(own_leaves)
-            return function(structure.unflatten(unwrap(leaf) if _is_shared(leaf) else next(own) for leaf in leaves), *row)
+            return function(
+                structure.unflatten(unwrap(leaf) if _is_shared(leaf) else next(own) for leaf in leaves), *row
+            )
 
         def apply_to_all(*stacks: PyTree) -> PyTree:
             return jax.vmap(apply)(*stacks) if self.vectorises else jax.lax.map(lambda row: apply(*row), stacks)

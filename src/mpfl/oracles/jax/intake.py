@@ -123,6 +123,7 @@ class Intake:
 
     def _oracle(self, index: int, player: Player, data: PyTree, samples: int) -> Routine:
         """Its samples are row numbers: the rows themselves stay with the oracle, outside JAX."""
+        assert isinstance(player.loss, Oracle)
         shapes = self._shapes(index)
         oracle = FlatOracle(self.roster.names[index], player.loss, shapes, data, samples, dict(player.params or {}))
         form = shapes[0].size, shapes[1].size, bool(samples), oracle.has_second_derivatives
@@ -168,7 +169,9 @@ class Intake:
                     return error, loss
                 if isinstance(routine.program, Plain):  # a callback may read them, unseen
                     seen = [checksum(_concrete(leaf, arrays.get(place))) for place, leaf in statics.items()]
-                    routine = replace(routine, program=replace(routine.program, digest=f"{routine.program.digest}{seen}"))
+                    routine = replace(
+                        routine, program=replace(routine.program, digest=f"{routine.program.digest}{seen}")
+                    )
                 return routine, loss  # which keeps alive the objects whose identities are in the key
 
             key = id(player.loss), self.roster.shapes[index], sample_structure, structure, forms, fixed
@@ -222,13 +225,15 @@ def _record_loss(
 
 
 def _require_faithful(routine: Routine, whole: list[bool]) -> None:
-    """Refuse a trace in which the params, as JAX's values, may not act as Python's would. `whole` marks the integers."""
+    """Refuse a trace in which traced params may not act as Python's values would. `whole` marks the integers."""
     program, gradient = routine.program, gradient_of(routine).program
     if whole and (program.calls_back or gradient.calls_back):
         raise InputError("a callback may close over its params")
     if any(whole):
         # An int64 overflows, and x**k has another derivative at 0 for a float k.
-        integers = any(form.dtype == np.int64 for form, marked in zip(program.constant_forms, whole, strict=False) if marked)
+        integers = any(
+            form.dtype == np.int64 for form, marked in zip(program.constant_forms, whole, strict=False) if marked
+        )
         places = np.flatnonzero(whole).tolist()
         if not isinstance(program, Program) or program.raises_to(places) or (integers and program.multiplies_integers):
             raise InputError("its whole numbers need Python's arithmetic")

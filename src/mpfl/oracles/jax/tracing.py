@@ -23,7 +23,7 @@ def trace(
 ) -> Routine:
     """Record `function(*arguments, *parameters)`. The parameters become the routine's first constants.
 
-    A function with effects, or with code that cannot be compared, such as a callback or a `custom_vjp`, is kept as it is.
+    A function with effects, or with code that cannot be compared, such as a callback, is kept as it is.
     """
     # JAX would remember the trace of `function` itself, although what that closes over may have changed.
     closed = jax.make_jaxpr(lambda *inputs: function(*inputs))(*arguments, *parameters)
