@@ -1,4 +1,5 @@
 import re
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
@@ -50,6 +51,16 @@ def test_a_vehicle_may_charge_in_exactly_the_minutes_that_it_is_plugged_in(arriv
     assert van.constraint.total <= van.constraint.upper.sum()
 
 
+@pytest.mark.parametrize("form", ["%F %H:%M", "%d.%m.%Y %H:%M", "%m/%d/%y %I:%M %p", "%d %b %Y %H:%M:%S"])
+@pytest.mark.parametrize("stay", [2, 12, 24, 30])
+def test_a_stay_with_dates_lasts_as_long_as_they_say_up_to_the_whole_day(form, stay):
+    came = datetime(2024, 3, 4, 18)
+    times = {"arrival": f"{came:{form}}", "departure": f"{came + timedelta(hours=stay):{form}}"}
+    fleet = load("charging", **one_vehicle(**times, energy=1))
+    np.testing.assert_array_equal(fleet.game.players[0].constraint.upper, 4 * ((np.arange(24) - 18) % 24 < stay))
+    assert any("cut 1 stay" in note for note in fleet.notes) == (stay > 24)
+
+
 def test_the_summary_compares_with_charging_on_arrival():
     fleet = load("charging", **one_vehicle(arrival=16.5, energy=4))
     charge = 4.0 * (np.arange(24) == 5)
@@ -69,6 +80,7 @@ def test_the_summary_compares_with_charging_on_arrival():
         (one_vehicle(departure=18), "column 'departure': 18 is also the time of arrival"),
         (one_vehicle(arrival=1830), "column 'arrival': 1830 is not a time of day"),
         (one_vehicle(arrival="2024-01-01 18:00"), "is not an hour like 18, 18.5 or 18:30"),
+        (one_vehicle(arrival="2024-01-01 18:00", departure="2024-01-01 06:00"), "is not after the arrival"),
         (one_vehicle(arrival="18.30", departure="06.00"), "column 'arrival': '18.30' could be hours and minutes"),
         (one_vehicle(arrival=0.75, departure=0.25), "'0.75' could be a spreadsheet's fraction of a day"),
         (one_vehicle(rate=0), "column 'rate': 0 must be above zero"),

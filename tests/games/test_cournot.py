@@ -153,6 +153,42 @@ def test_a_case_reads_as_matlab_would(tmp_path, text):
     assert (owner.params["cost"].ravel().tolist(), owner.constraint.upper[:, 0].tolist()) == ([20, 40], [80, 60])
 
 
+def test_a_case_may_have_fractions_isolated_buses_and_a_network_that_is_not_used(tmp_path):
+    text = CASE.replace("1 80 10", "1 160/2 10").replace(" 2 1 0 0", " 2 4 0 0").replace("230", "400/sqrt(3)")
+    market = load_case(tmp_path, text + "mpc.branch = [1 2 0 0.1 0 0 0 0 0 0 1];", owners="unit")
+    assert [(player.name, player.constraint.upper.max()) for player in market.game.players] == [("gen-1", 80)]
+    assert "left out 1 generator on isolated buses: gen-3" in market.notes[1]
+    assert "network of 1 line is not used" in market.notes[-1]
+
+
+def piecewise(points):
+    costs = f"mpc.gencost = [1 0 0 4 {points}" + "; 2 0 0 2 40 0 0 0 0 0 0 0" * 2 + "];"
+    return CASE[: CASE.index("mpc.gencost")] + costs
+
+
+def test_a_piecewise_cost_runs_from_zero_to_the_capacity_and_is_derated_from_the_top(tmp_path):
+    text, roster = piecewise("10 100 30 300 50 700 60 1000"), {"unit": ["gen-1", "gen-3"], "owner": ["A", "B"]}
+    half = {"hour": range(24), "gen-1": [1] + [0.5] * 23, "gen-2": [0] * 24}
+    first, _ = load_case(tmp_path, text, roster=roster, availability=half).game.players
+    assert first.params["cost"].ravel().tolist() == [10, 20, 30]
+    assert first.constraint.upper[:, :2].T.tolist() == [[30, 20, 30], [30, 10, 0]]
+    with pytest.raises(mpfl.InputError, match="its slope falls from 20 to 10 at an output of 50"):
+        load_case(tmp_path, piecewise("10 100 30 300 50 700 60 800"), owners="area")
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"hour": range(24), "river-hidro": [1] * 24}, "'river-hidro' is not a unit. Did you mean 'river-hydro'?"),
+        ({"hour": range(24), "river-hydro": [80] * 24}, "80 is not a share of the capacity"),
+        ({"day": [1] * 24, "hour": range(24), "river-hydro": [1] * 24}, "lacks 2 days of the load: 0, 2"),
+    ],
+)
+def test_availability_that_does_not_fit_is_refused(table, message):
+    with pytest.raises(mpfl.InputError, match=re.escape(message)):
+        load(template("cournot"), load=load_table(LOAD), availability=table)
+
+
 def test_a_roster_gives_a_case_its_owners_and_emissions(tmp_path):
     roster = {"unit": ["gen-3", "gen-2", "gen-1"], "owner": ["B", "C", "A"], "emissions": [0.5, 9, 1]}
     game = load_case(tmp_path, roster=roster, emissions_cap=100).game
@@ -167,14 +203,15 @@ def test_a_roster_gives_a_case_its_owners_and_emissions(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (" 2 0 0 3 0.01", " 1 0 0 3 0.01", "mpc.gencost row 1, column MODEL"),
+        (" 2 0 0 3 0.01", " 3 0 0 3 0.01", "mpc.gencost row 1, column MODEL"),
         ("0.01 20", "-0.01 20", "mpc.gencost row 1: the cost must be a finite, convex"),
+        (" 2 0 0 3 0.01", " 1 0 0 3 0.01", "column NCOST: 6 numbers are announced and 3 follow"),
         (
             "3 0.01 20 5;\n 2 0 0 3 0.02 30 5;\n",
             "4 1 0.01 20 5;\n 2 0 0 3 0.02 30 5 0;\n 2 0 0 2 40 5 0 0;\n%",
             "degree 2 at most",
         ),
-        ("1 80 10", "1 Inf 10", "mpc.gen row 1, column PMAX"),
+        ("1 80 10", "1 NaN 10", "mpc.gen row 1, column PMAX"),
         ("1 80 10", "1 lots 10", "mpc.gen row 1: 'lots' is not a number"),
         ("10;\n 2", "10 2", "mpc.gen row 2 has 10 values, and row 1 has 20"),
         ("0.01 20", "0,01 20", "mpc.gencost row 2 has 7 values, and row 1 has 8"),

@@ -94,6 +94,37 @@ def test_sites_may_order_spell_and_name_their_columns_differently(tmp_path):
     np.testing.assert_equal(first.data, second.data)
 
 
+WARDS = {
+    "a": "age,ward,y\n30,Night,dead\n?,day,alive\n50,day,Dead\n70,,alive\n20,day,NA\n",
+    "b": "age,ward,y\n40,night,alive\n60,ICU,dead\n",
+}
+
+
+@pytest.mark.parametrize("missing", ["drop", "mean"])
+def test_categories_targets_and_gaps_are_coded_alike_at_all_sites_also_after_a_split(tmp_path, missing):
+    for name, text in WARDS.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    keys = 'game = "personalized"\ntask = "logistic"\ntarget = "y"\ncoupling = 1\npositive = ["dead"]\n'
+    (tmp_path / "game.toml").write_text(f'{keys}missing = "{missing}"\n[sites]\na = "a.csv"\nb = "b.csv"')
+    by_hand = {
+        "drop": {"age": [30, 50], "icu": [0, 0], "night": [1, 0], "y": [1, 1]},
+        "mean": {"age": [30, 50, 50, 70], "icu": [0] * 4, "night": [1, 0, 0, 1 / 3], "y": [1, 0, 1, 0]},
+    }
+    sites = {"a": by_hand[missing], "b": {"age": [40, 60], "icu": [0, 1], "night": [1, 0], "y": [0, 1]}}
+    study, parts = load(tmp_path / "game.toml"), mpfl.games.split(tmp_path / "game.toml", tmp_path / "parts")
+    for player, expected in zip(study.game.players, personalized(sites=sites, **LINEAR).players, strict=True):
+        np.testing.assert_equal(player.data, expected.data)
+        np.testing.assert_equal(mpfl.games.load_player(parts.players[player.name], player.name).data, expected.data)
+    assert mpfl.games.load_roster(parts.coordinator).dimension == 8
+    assert study.summarize(result_at(np.ones((2, 4)), "ab")).values["features"] == ["age", "ward=ICU", "ward=Night"]
+
+
+def test_a_column_that_names_the_rows_is_no_category():
+    sites = {name: site | {"id": [f"{name}{row}" for row in range(40)]} for name, site in made_up_sites().items()}
+    with pytest.raises(mpfl.InputError, match=r"'id' has 120 different texts.*list it under 'ignore'"):
+        personalized(sites=sites, **LINEAR)
+
+
 def test_a_row_of_totals_is_not_taken_for_a_sample():
     site = {"id": ["a", "b", "Total"], "age": [30, 50, 80], "y": [1, 2, 3]}
     with pytest.raises(mpfl.InputError, match="row 3, column 'id': 'Total' looks like a row of totals"):
@@ -143,7 +174,14 @@ def test_a_site_with_one_outcome_is_told_to_use_a_ridge():
         ({"extra": np.ones(40)}, {}, "<a> has no column 'extra', which <c> has"),
         ({}, {"task": "logistic"}, "must be 0 or 1 in a logistic task"),
         ({"age": ["old"] * 40}, {}, "row 1, column 'age': 'old' is not a number"),
-        ({"age": ["old"] * 40}, {}, "a category as columns of 0 and 1, or list it under 'ignore'"),
+        ({"age": ["old"] * 40}, {}, "If it is a category, list its values"),
+        ({"age": [1, "old"] * 20}, {}, "row 2, column 'age': 'old' is not a number."),
+        ({"age": [1, "?"] * 20}, {}, "<c> lacks 20 of 'age', in 20 of 40 rows, first in row 2. In the game file, set"),
+        ({"age": ["NA"] * 40}, {"missing": "drop"}, "No row is left"),
+        ({}, {"levels": {"age": [1, 2]}}, "is not one of the levels 1, 2"),
+        ({}, {"levels": {"ages": [1, 2]}}, "Did you mean 'age'?"),
+        ({}, {"positive": [1]}, "'positive' is for task"),
+        ({}, {"positive": ["ill"], "task": "logistic"}, "no site's 'y' is ill"),
         ({}, {"ignore": ["dos"]}, "No site has the column 'dos' that 'ignore' lists. Did you mean 'dose'?"),
         ({}, {"features": ["age", "Y"]}, "the target 'y' is also listed under 'features'"),
         ({}, {"ignore": ["age", "dose"]}, "has no feature beside the target"),

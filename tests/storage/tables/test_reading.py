@@ -1,8 +1,8 @@
 import datetime
 import re
 import zipfile
+from decimal import Decimal
 
-import duckdb
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -14,7 +14,8 @@ from mpfl import InputError
 from mpfl.storage.tables import grids
 from mpfl.storage.tables.reading import read_table
 from mpfl.storage.tables.spec import TableSpec
-from mpfl.storage.tables.spelling import read_number, read_time_of_day
+from mpfl.storage.tables.spelling import read_number
+from mpfl.storage.tables.times import read_time_of_day
 from mpfl.storage.tables.writing import escape, unescape, write_csv
 
 CLEAN = "unit,capacity,cost_slope\nÉvry 1,1200.5,0.25\nB,30,1.125\n"
@@ -163,7 +164,7 @@ def test_a_workbooks_midnight_at_the_end_of_a_day_is_24(tmp_path):
 
 
 def test_a_row_of_formulas_without_values_is_not_passed_over(tmp_path):
-    with pytest.raises(InputError, match="row 7 has formulas whose values were never saved"):
+    with pytest.raises(InputError, match="row 7, column 'Unit': the formula was never calculated"):
         read(workbook(tmp_path / "a.xlsx", units=[*ROWS, ['=A6&"2"', "=B6", "=C6"]]))
 
     book = openpyxl.load_workbook(workbook(tmp_path / "b.xlsx", units=ROWS))
@@ -173,12 +174,59 @@ def test_a_row_of_formulas_without_values_is_not_passed_over(tmp_path):
 
 
 def test_parquet_is_read_by_its_exact_name(tmp_path):
-    values = "VALUES ('Évry 1', 1200.5::DOUBLE, 0.25), ('B', 30, 1.125)"
-    duckdb.sql(f'FROM ({values}) t(unit, capacity, "Cost Slope")').write_parquet(str(tmp_path / "a[1].parquet"))
-    duckdb.sql("SELECT 'A' unit, NULL capacity, 1 cost_slope").write_parquet(str(tmp_path / "a1.parquet"))
+    columns = {"unit": READ[0], "capacity": READ[1], "Cost Slope": READ[2]}
+    pd.DataFrame(columns).to_parquet(tmp_path / "a[1].parquet")
+    pd.DataFrame(columns | {"capacity": None}).to_parquet(tmp_path / "a1.parquet")
     assert read(tmp_path / "a[1].parquet") == READ
     with pytest.raises(InputError, match="row 1, column 'capacity': the cell is empty"):
         read(tmp_path / "a1.parquet")
+
+
+@pytest.mark.parametrize("kind", [Decimal, np.float32])
+def test_a_typed_number_is_not_read_under_the_decimal_mark_of_text(tmp_path, kind):
+    frame = pd.DataFrame({"unit": READ[0], "capacity": ["1200,5", "30"], "cost_slope": [kind("0.250"), kind("1.125")]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == READ
+    assert read_table(TableSpec.model_validate(frame), "unit").numbers("capacity", "cost_slope")[1].tolist() == READ[2]
+
+
+def test_a_formula_without_a_value_matters_only_in_a_column_that_is_used(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", units=[["unit", "capacity", "cost_slope", "check"], ["A", 0, 2, "=B2"]])
+    assert read(path) == (["A"], [0.0], [2.0])
+    with pytest.raises(InputError, match="row 2, column 'check': the formula was never calculated"):
+        read_table(TableSpec(path=path), "unit").numbers("check", gaps=["check"])
+
+
+def test_a_column_may_be_a_sum_or_a_constant_and_the_rest_are_noted(saved):
+    path = saved("unit;old;new;fuel\nA;1,5;2;gas\nB;3;4;oil\n")
+    columns = {"capacity": ["old", "NEW"], "cost_slope": 2}
+    assert read(path, columns=columns) == (["A", "B"], [3.5, 7.0], [2.0, 2.0])
+    table = read_table(TableSpec(path=path, columns=columns), "unit")
+    table.numbers("capacity"), table.texts("unit"), table.note_unused()
+    assert table.notes == [f"{path}: did not use 1 column: 'fuel'."]
+    with pytest.raises(InputError, match="has no column 'newer'"):
+        read(path, columns=columns | {"capacity": ["old", "newer"]})
+    with pytest.raises(InputError, match="'old' cannot stand for both"):
+        read(path, columns=columns | {"capacity": ["old", "old"]})
+
+
+@pytest.mark.parametrize(
+    ("row", "line", "kind"),
+    [
+        (2, ",MW,$/MW", "units"),
+        (2, "name,[MW],-", "units"),
+        (4, ",1230.5,", "totals"),
+        (4, "Whole fleet (total),1230.5,0", "totals"),
+        (2, "Gesamt,1230.5,0", "totals"),
+        (4, "Total:,1230.5", "totals"),
+    ],
+)
+def test_a_row_of_totals_or_units_is_named_and_can_be_skipped(saved, row, line, kind):
+    lines = CLEAN.splitlines()
+    path = saved("\n".join([*lines[: row - 1], line, *lines[row - 1 :]]))
+    with pytest.raises(InputError, match=rf"row {row}\b.*looks like a row of {kind}.*skip_rows = \[{row}\]"):
+        read(path)
+    assert read(path, skip_rows=[row]) == READ
 
 
 @pytest.mark.parametrize("name", ["a.xlsx", "a.parquet", "a.xls"])

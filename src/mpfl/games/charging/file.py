@@ -65,7 +65,7 @@ class ChargingFile(GameFile):
 
     def parts(self) -> tuple[Part, dict[str, Part]]:
         vehicles = self._vehicles(self.roster)
-        base_load = hourly_sheet("base_load", self._feeder()[0].base_load[None, :])
+        base_load = hourly_sheet("base_load", {"load": self._feeder()[0].base_load[None, :]})
         own = {
             name: Part({"vehicles": {"path": "vehicles.csv", "decimal": "."}}, [vehicles.take([position]).sheet()])
             for position, name in enumerate(vehicles.names)

@@ -2,16 +2,21 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mpfl.storage.tables.hourly import HOURS
 from mpfl.storage.tables.reading import read_table
 from mpfl.storage.tables.spec import TableSpec
+from mpfl.storage.tables.stamps import read_timestamps
 from mpfl.storage.tables.table import Table
+from mpfl.storage.tables.times import date_readings, read_timestamp
 from mpfl.summary import Sheet
+from mpfl.text import counted, some
 
-_NUMERIC = ("arrival", "departure", "energy", "rate")
+_TIMES = ("arrival", "departure")
+_NUMERIC = (*_TIMES, "energy", "rate")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Vehicles:
     names: list[str]
     arrival: np.ndarray
     departure: np.ndarray
+    """A day after `arrival` for a vehicle that is always plugged in."""
     energy: np.ndarray
     rate: np.ndarray
     notes: list[str]
@@ -55,7 +61,9 @@ class Vehicles:
 
     def sheet(self) -> Sheet:
         """The vehicles as a table that reads back."""
-        columns = [self.names, *(getattr(self, column) for column in _NUMERIC)]
+        always = self.departure > HOURS
+        times = np.where(always, 0.0, self.arrival), np.where(always, HOURS, self.departure)
+        columns: list[Any] = [self.names, *times, self.energy, self.rate]
         return Sheet("vehicles", "Vehicles", ["vehicle", *_NUMERIC], columns)
 
 
@@ -63,11 +71,15 @@ def read_vehicles(spec: TableSpec) -> Vehicles:
     """A table of vehicles, each of which can meet its need."""
     table = read_table(spec, "vehicle", *_NUMERIC)
     names = table.names("vehicle", unique=True)
-    arrival, departure, energy, rate = table.numbers(*_NUMERIC, clock=("arrival", "departure"))
-    for column, hours in (("arrival", arrival), ("departure", departure)):
-        table.require(column, (hours >= 0) & (hours <= HOURS), f"is not a time of day from 0 to {HOURS}.")
-    if not spec.decimal:
-        _refuse_doubtful_times(table, np.append(arrival, departure))
+    if all(read_timestamp(str(table.cells(column)[0]))[0] for column in _TIMES):
+        (arrival, departure), (energy, rate) = _dated_times(table, names), table.numbers("energy", "rate")
+    else:
+        arrival, departure, energy, rate = table.numbers(*_NUMERIC, clock=_TIMES)
+        for column, hours in zip(_TIMES, (arrival, departure), strict=True):
+            table.require(column, (hours >= 0) & (hours <= HOURS), f"is not a time of day from 0 to {HOURS}.")
+        if not spec.decimal:
+            _refuse_doubtful_times(table, np.append(arrival, departure))
+    table.note_unused()
     table.require("energy", energy >= 0, "must not be negative.")
     table.require("rate", rate > 0, "must be above zero.")
 
@@ -85,9 +97,31 @@ def read_vehicles(spec: TableSpec) -> Vehicles:
     return vehicles
 
 
+def _dated_times(table: Table, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The times of day in a log of sessions, which are all laid on the one day that repeats."""
+    (came, arrival), (left, departure) = (read_timestamps(table, column, table.texts(column)) for column in _TIMES)
+    for column, hours in zip(_TIMES, (arrival, departure), strict=True):
+        table.require(column, hours <= HOURS, "has no time of day.")
+    nights = [
+        np.array([(dates[last] - dates[first]).days for first, last in zip(came, left, strict=True)])
+        for dates in date_readings(came + left)
+    ]
+    if not nights:
+        table.refuse(0, "arrival", "the dates of arrival and departure are not all valid and written alike.")
+    # Read with day and month the wrong way round, one night would last a month.
+    stay = HOURS * min(nights, key=lambda counts: np.abs(counts).sum()) + departure - arrival
+    table.require("departure", stay > 0, "is not after the arrival.")
+    if (days := len(set(came))) > 1:
+        table.notes.append(f"{table.place}: the arrivals of {days:,} dates are all taken to be on the same day.")
+    if longer := [names[row] for row in np.flatnonzero(stay > HOURS)]:
+        stays = counted(len(longer), "stay")
+        table.notes.append(f"{table.place}: cut {stays} of over {HOURS} hours to the whole day: {some(longer)}.")
+    return arrival, np.where(stay >= HOURS, arrival + HOURS, departure)
+
+
 def _refuse_doubtful_times(table: Table, hours: np.ndarray) -> None:
     """Refuse times that read as decimal hours, if all of them also fit another way to write a time."""
-    cells = [str(cell) for column in ("arrival", "departure") for cell in table.cells(column)]
+    cells = [str(cell) for column in _TIMES for cell in table.cells(column)]
     if hours.max() <= 1 and not any(":" in cell for cell in cells):
         doubtful, other = np.flatnonzero(hours % 1).tolist(), "a spreadsheet's fraction of a day"
     elif all(re.fullmatch(r"\d+([.,][0-5]\d)?", cell) for cell in cells):
@@ -99,4 +133,4 @@ def _refuse_doubtful_times(table: Table, hours: np.ndarray) -> None:
         cell, (side, index) = cells[doubtful[0]], divmod(doubtful[0], len(table))
         fix = table.spec.advice('decimal = ","' if "," in cell else 'decimal = "."')
         problem = f"{cell!r} could be {other}. Write times like 18:30 or, for decimal hours, {fix}."
-        table.refuse(index, ("arrival", "departure")[side], problem)
+        table.refuse(index, _TIMES[side], problem)

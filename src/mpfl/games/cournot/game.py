@@ -38,10 +38,9 @@ def owner_loss(output: Any, others: Any, slope: Any, intercept: Any, cost: Any, 
     return (cost * output + 0.5 * cost_slope * output**2).sum() - price @ own
 
 
-def owner(name: str, units: Units, demand: Demand) -> Player:
+def owner(name: str, units: Units, capacity: np.ndarray, demand: Demand) -> Player:
     """The player that runs these units."""
     params = {"intercept": demand.intercept, "cost": units.cost[:, None], "cost_slope": units.cost_slope[:, None]}
-    capacity = np.repeat(units.capacity[:, None], HOURS, axis=1)
     return Player(owner_loss, np.zeros_like(capacity), demand.slopes, params, Box(0.0, capacity), name)
 
 

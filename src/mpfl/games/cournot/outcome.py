@@ -6,13 +6,13 @@ import numpy as np
 
 from mpfl.games.cournot.competitive import competitive_price
 from mpfl.games.cournot.game import Demand
-from mpfl.games.cournot.units import Units
+from mpfl.games.cournot.units import Units, positions_by
 from mpfl.rounds.result import Result
 from mpfl.storage.tables.hourly import HOUR_LABELS
 from mpfl.summary import Chart, Sheet, Summary
 
 
-def summarize(units: Units, demand: Demand, cap: float | None, result: Result) -> Summary:
+def summarize(units: Units, capacity: np.ndarray, demand: Demand, cap: float | None, result: Result) -> Summary:
     """The summary, for units in player order. Money and emissions are for one mean day."""
     output = np.concatenate(result.x)
     owners = units.by_owner()
@@ -20,7 +20,7 @@ def summarize(units: Units, demand: Demand, cap: float | None, result: Result) -
     def per_owner(by_unit: np.ndarray) -> dict[str, np.ndarray]:
         return {owner: by_unit[own].sum(axis=0) for owner, own in owners.items()}
 
-    price, competitive = demand.mean_price(output.sum(axis=0)), competitive_price(units, demand, cap)
+    price, competitive = demand.mean_price(output.sum(axis=0)), competitive_price(units, capacity, demand, cap)
     markup = _markup(price, competitive)
     energy, revenue = output.sum(axis=1), output @ price
     cost = units.cost * energy + 0.5 * units.cost_slope * (output**2).sum(axis=1)
@@ -30,7 +30,7 @@ def summarize(units: Units, demand: Demand, cap: float | None, result: Result) -
         "markup": markup,
         "mean_markup": float(_markup(price.mean(), competitive.mean())),
         "output_by_owner": per_owner(output),
-        "output_by_unit": dict(zip(units.unit, output, strict=True)),
+        "output_by_unit": {name: output[own].sum(axis=0) for name, own in positions_by(units.generator).items()},
         "profit_by_owner": per_owner(revenue - cost),
     }
     headlines = {

@@ -1,4 +1,4 @@
-"""Generating units, and reading them from a table."""
+"""Generating units and stores, and reading them from tables."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
@@ -14,26 +14,29 @@ Grouping = Literal["area", "zone", "bus", "unit"]
 """What makes an owner, in a MATPOWER case."""
 
 
-@dataclass(frozen=True)
-class Ownership:
-    """What is public about the units. Each array has an entry for each unit."""
+@dataclass(frozen=True, kw_only=True)
+class Assets:
+    """The columns of a table of things that have owners. A column that the table lacks is `None`."""
 
     owner: np.ndarray
     unit: np.ndarray
-    emissions: np.ndarray | None
-    """For each unit of output."""
-    notes: list[str] = field(default_factory=list, kw_only=True)
+    bus: np.ndarray | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.unit)
 
     def by_owner(self) -> dict[str, np.ndarray]:
         """The positions of each owner's units, with owners in order of first appearance."""
-        positions: dict[str, list[int]] = {}
-        for position, owner in enumerate(self.owner):
-            positions.setdefault(owner, []).append(position)
-        return {owner: np.array(own) for owner, own in positions.items()}
+        return positions_by(self.owner)
 
     def take(self, positions: np.ndarray) -> Self:
         """Some of the units, in the order given."""
         return replace(self, **self._columns(positions))
+
+    def of(self, owner: str) -> Self:
+        """One owner's units, which may be none."""
+        return self.take(np.flatnonzero(self.owner == owner))
 
     def in_player_order(self) -> Self:
         """The units in the order in which they stand in the joint strategy."""
@@ -49,37 +52,80 @@ class Ownership:
         return {name: value[positions] for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Ownership(Assets):
+    """What is public about the generating units."""
+
+    emissions: np.ndarray | None = None
+    """For each unit of output."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Units(Ownership):
-    """Output g of a unit lies between 0 and `capacity`, and costs `cost`·g + ½ `cost_slope`·g² an hour."""
+    """Output g of a unit lies between `min_output` and `capacity`, and costs `cost`·g + ½ `cost_slope`·g² an hour."""
 
     capacity: np.ndarray
     cost: np.ndarray
     cost_slope: np.ndarray
+    min_output: np.ndarray | None = None
+    ramp: np.ndarray | None = None
+    part_of: np.ndarray | None = None
+    """The generator of whose cost curve the unit is a segment."""
+    measures: dict[str, str] = field(default_factory=dict)
+    """The units of measure that the table's headings give."""
+
+    @property
+    def generator(self) -> np.ndarray:
+        """The name under which each unit's output is reported."""
+        return self.unit if self.part_of is None else self.part_of
+
+    @property
+    def least(self) -> np.ndarray:
+        """`min_output`, or zero."""
+        return np.zeros(len(self)) if self.min_output is None else self.min_output
 
 
-def read_ownership(spec: TableSpec) -> Ownership:
-    """The columns `owner`, `unit` and, if it is there, `emissions`."""
+def positions_by(labels: np.ndarray) -> dict[Any, np.ndarray]:
+    """Where each label stands, in order of first appearance."""
+    positions: dict[Any, list[int]] = {}
+    for position, label in enumerate(labels.tolist()):
+        positions.setdefault(label, []).append(position)
+    return {label: np.array(own) for label, own in positions.items()}
+
+
+def read_ownership(spec: TableSpec, *, located: bool) -> Ownership:
+    """The columns `owner`, `unit` and, if they are there, `emissions` and, for units `located` on a network, `bus`."""
     table = read_table(spec, "owner", "unit")
-    owner, unit, emissions, _ = _ownership(table)
-    return Ownership(owner, unit, emissions, notes=table.notes)
+    columns = _columns(table, [], ["emissions", *["bus"] * located])
+    table.note_unused()
+    return Ownership(**columns)
 
 
-def read_units(spec: TableSpec) -> Units:
-    """A table of generators."""
-    private = ("capacity", "cost", "cost_slope")
-    table = read_table(spec, "owner", "unit", *private)
-    owner, unit, emissions, (capacity, cost, cost_slope) = _ownership(table, *private)
-    table.require("capacity", capacity >= 0, "must not be negative.")
-    table.require("cost_slope", cost_slope >= 0, "must not be negative: marginal cost cannot fall with output.")
-    return Units(owner, unit, emissions, capacity, cost, cost_slope, notes=table.notes)
+def read_units(spec: TableSpec, *, located: bool) -> Units:
+    """A table of generators. If they are `located` on a network, each needs a bus."""
+    needed = ["capacity", "cost", *["bus"] * located]
+    table = read_table(spec, "owner", "unit", *needed)
+    columns = _columns(table, needed, ["cost_slope", "emissions"])
+    columns.setdefault("cost_slope", np.zeros(len(table)))
+    if "part_of" in table:
+        columns["part_of"] = np.array(table.names("part_of", unique=False), dtype=object)
+        first = {name: own[0] for name, own in positions_by(columns["part_of"]).items()}
+        owners = columns["owner"][[first[name] for name in columns["part_of"]]]
+        table.require("part_of", owners == columns["owner"], "has another owner in an earlier row.")
+    table.note_unused()
+    return Units(**columns, measures={"output": table.unit("capacity"), "price": table.unit("cost")})
 
 
-def _ownership(table: Table, *numeric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, list[np.ndarray]]:
-    owner = np.array(table.names("owner", unique=False), dtype=object)
-    unit = np.array(table.names("unit", unique=True), dtype=object)
-    if "emissions" not in table:
-        return owner, unit, None, table.numbers(*numeric)
-    *numbers, emissions = table.numbers(*numeric, "emissions")
-    table.require("emissions", emissions >= 0, "must not be negative.")
-    return owner, unit, emissions, numbers
+def _columns(table: Table, needed: list[str], optional: list[str]) -> dict[str, Any]:
+    """The names, and those of the numeric columns that are there. Only a cost may be negative."""
+    names = {name: np.array(table.names(name, unique=name == "unit"), dtype=object) for name in ("owner", "unit")}
+    numeric = needed + [name for name in optional if name in table]
+    numbers = table.numbers(*numeric, gaps=["ramp", "min_output"], limits=["capacity", "ramp"])
+    columns = dict(zip(numeric, numbers, strict=True))
+    for name, values in columns.items():
+        reason = ": marginal cost cannot fall with output" * (name == "cost_slope")
+        table.require(name, ~(values < 0) | (name == "cost"), f"must not be negative{reason}.")
+    if "bus" in columns:
+        table.require("bus", (columns["bus"] % 1 == 0) & (columns["bus"] < 1e15), "is not the number of a bus.")
+        columns["bus"] = columns["bus"].astype(int)
+    return names | columns | {"notes": table.notes}

@@ -12,9 +12,10 @@ from mpfl.game.observation import Mean
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
 from mpfl.games.game_file import GameFile, Names, NotNegative, Number, Part
+from mpfl.games.personalized.coding import Coding, Label, Missing, feature_columns, find_levels
 from mpfl.games.personalized.game import site
 from mpfl.games.personalized.outcome import Study
-from mpfl.games.personalized.sites import Samples, Task, feature_columns, read_samples
+from mpfl.games.personalized.sites import Samples, Task
 from mpfl.games.source import LoadedGame
 from mpfl.storage.tables.reading import read_table
 from mpfl.storage.tables.spec import TableSpec
@@ -34,6 +35,10 @@ class PersonalizedFile(GameFile):
     ridge: NotNegative = 0.0
     features: Names | None = None
     ignore: list[str] = []  # noqa: RUF012 (Pydantic copies defaults)
+    levels: dict[str, Annotated[list[Label], Field(min_length=1)]] = {}  # noqa: RUF012
+    """The values of each column of categories. Without a roster, those of text are found in the tables."""
+    positive: Annotated[list[Label], Field(min_length=1)] | None = None
+    missing: Missing | None = None
     holdout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     holdout_seed: Annotated[int, Field(ge=0)] = 0
     sites: dict[str, TableSpec] = {}  # noqa: RUF012
@@ -56,23 +61,25 @@ class PersonalizedFile(GameFile):
         return LoadedGame(game, description, lambda result: study.summarize(result.x), notes, self.inputs())
 
     def build_roster(self) -> Roster:
-        return Roster(dict.fromkeys(self._names(), np.zeros(len(self._features()) + 1)), Mean())
+        return Roster(dict.fromkeys(self._names(), np.zeros(len(self._coding().terms) + 1)), Mean())
 
     def build_player(self, name: str) -> tuple[Player, list[str]]:
         study, notes = self._study([name])
         return self._site(name, study), notes
 
     def public_keys(self) -> dict[str, Any]:
-        return self.model_dump(include={"task", "target", "coupling", "ridge"}) | {"features": self._features()}
+        coding = self._coding()
+        keys = self.model_dump(include={"task", "target", "coupling", "ridge", "positive"}, exclude_none=True)
+        return keys | {"features": coding.features} | ({"levels": coding.levels} if coding.levels else {})
 
     def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
         return self._study([name])[0].summarize([strategy]).sheets
 
     def parts(self) -> tuple[Part, dict[str, Part]]:
-        features, samples, _ = self._read(self._names())
-        holdout = self.model_dump(include={"holdout", "holdout_seed"}, exclude_defaults=True)
+        coding, samples, _ = self._read(self._names())
+        private = self.model_dump(include={"holdout", "holdout_seed", "missing"}, exclude_defaults=True)
         own = {
-            name: Part({**holdout, "sites": {name: "samples.csv"}}, [rows.sheet(features, self.target)])
+            name: Part({**private, "sites": {name: "samples.csv"}}, [coding.sheet(rows)])
             for name, rows in samples.items()
         }
         return Part({"roster": list(samples)}, []), own
@@ -83,35 +90,46 @@ class PersonalizedFile(GameFile):
             raise InputError(f'{self._place}: list two or more tables under [sites], each as name = "file.csv".')
         return names
 
-    def _features(self) -> list[str]:
-        """The features in the order that all sites use: as listed, or else as in the first site's table."""
+    def _coding(self, tables: list[Table] | None = None) -> Coding:
+        """What all sites share: as the file lists it, or else as found in every site's table."""
         if self.features and self.ignore:
             raise InputError(f"{self._place}: give 'features' or 'ignore', not both.")
         if self.features and fold(self.target) in map(fold, self.features):
             raise InputError(f"{self._place}: the target {self.target!r} is also listed under 'features'.")
-        if self.roster or self.features:
-            return self.needed("features", self.features)
-        return feature_columns(self._tables(self._names()), self.target, self.ignore)
+        if self.positive and self.task != "logistic":
+            raise InputError(f"{self._place}: 'positive' is for task = \"logistic\".")
+        if self.roster:
+            features, tables = self.needed("features", self.features), []
+        else:
+            tables = tables or self._tables(self._names())
+            features = self.features or feature_columns(tables, self.target, self.ignore)
+        levels = find_levels(self._place, tables, features, self.levels)
+        return Coding(features, levels, self.target, self.task, self.positive)
 
     def _tables(self, names: list[str]) -> list[Table]:
         self.match_roster("[sites]", list(self.sites), self.roster, wanted=names)
         return [read_table(self.sites[name], self.target, *(self.features or [])) for name in names]
 
-    def _read(self, names: list[str]) -> tuple[list[str], dict[str, Samples], list[str]]:
-        tables = self._tables(names)
-        from_tables = not (self.roster or self.features) and names == self._names()
-        features = feature_columns(tables, self.target, self.ignore) if from_tables else self._features()
-        samples = [read_samples(table, features, self.target, self.task) for table in tables]
-        for table in tables:
-            if self.holdout and len(table) < 2:
+    def _read(self, names: list[str]) -> tuple[Coding, dict[str, Samples], list[str]]:
+        tables, whole = self._tables(names), names == self._names()
+        coding = self._coding(tables if whole else None)
+        samples = coding.read(tables, self.missing)
+        for table, rows in zip(tables, samples, strict=True):
+            if self.holdout and len(rows.target) < 2:
                 raise InputError(f"{table.place} has one row, so none can be held out.")
-        return features, dict(zip(names, samples, strict=True)), [note for table in tables for note in table.notes]
+        notes = [note for table in tables for note in table.notes]
+        if whole:
+            notes += coding.review(self._place, tables, self.levels)
+        return coding, dict(zip(names, samples, strict=True)), notes
 
     def _study(self, names: list[str]) -> tuple[Study, list[str]]:
-        features, samples, notes = self._read(names)
-        training, held_out = dict(samples), {}
-        for name, rows in samples.items() if self.holdout else ():
-            training[name], held_out[name] = rows.hold_out(self.holdout, self.holdout_seed)
+        coding, samples, notes = self._read(names)
+        features, training, held_out = coding.terms, {}, {}
+        for name, rows in samples.items():
+            if self.holdout:
+                rows, aside = rows.hold_out(self.holdout, self.holdout_seed)
+                held_out[name] = aside.filled(rows)
+            training[name] = rows.filled(rows)
         for name, rows in training.items():
             if constant := [feature for feature, same in zip(features, rows.constant, strict=True) if same]:
                 notes.append(f"Site {name!r} has one value only for {some(constant)}: the saved coefficient is 0.")

@@ -2,14 +2,16 @@
 
 import csv
 import datetime
-import glob
 import io
 import numbers
+import re
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from decimal import Decimal
+from functools import cache, partial
 from typing import Any
 
 from mpfl.errors import InputError
@@ -20,6 +22,8 @@ from mpfl.text import some, suggest
 MAX_BYTES = 256 << 20
 MAX_CELLS = 20_000_000
 _WHOLE_DAY = datetime.datetime(1900, 1, 1)  # a spreadsheet's 24:00, where the cell is formatted as a time of day
+UNCALCULATED = "#UNCALCULATED"
+"""In place of a formula whose value the workbook does not hold."""
 
 Cell = str | float
 """Text without the spaces around it, or a value that the file itself stores as a number. An empty cell is `""`."""
@@ -47,7 +51,8 @@ def open_grids(spec: TableSpec) -> Iterator[list[Grid]]:
         yield [Grid(place, partial(_typed_rows, list(spec.data), list(zip(*columns, strict=True))))]
     elif suffix in (".xlsx", ".xlsm"):
         with closing(_open_workbook(spec)) as workbook:
-            yield [_sheet_grid(spec, sheet) for sheet in _sheets(workbook, spec)]
+            placeholders = _placeholders(spec)
+            yield [_sheet_grid(spec, sheet, placeholders) for sheet in _sheets(workbook, spec)]
     elif suffix in (".parquet", ".pq"):
         yield [Grid(place, partial(_typed_rows, *_read_parquet(spec)))]
     elif suffix in (".xls", ".xlsb", ".ods", ".numbers"):
@@ -93,7 +98,7 @@ def _cell(value: Any) -> Cell:
         return value
     if isinstance(value, numbers.Integral):  # a long serial number would lose digits as a float
         return int(value)
-    if isinstance(value, numbers.Real):
+    if isinstance(value, numbers.Real | Decimal):
         return float(value)
     if isinstance(value, datetime.timedelta):  # how a spreadsheet holds 24:00
         return "{}:{:02}".format(*divmod(round(value.total_seconds() / 60), 60))
@@ -123,7 +128,22 @@ def _sheets(workbook: Any, spec: TableSpec) -> list[Any]:
     return sheets
 
 
-def _sheet_grid(spec: TableSpec, sheet: Any) -> Grid:
+def _placeholders(spec: TableSpec) -> tuple[int | None, ...]:
+    """What stands for a formula's value if the program that wrote the workbook did not calculate it.
+
+    Some leave the value out. Others store 0, and ask whoever opens the workbook to calculate.
+    """
+    with damage_refused(spec.path, "a workbook"), zipfile.ZipFile(spec.path) as archive:
+
+        def holds(member: str, pattern: bytes) -> bool:
+            return any(re.search(pattern, archive.read(name)) for name in archive.namelist() if member in name)
+
+        if not holds("sheet", rb"[<:]f[ >]"):
+            return ()
+        return (None, 0) if holds("workbook", rb"fullCalcOnLoad=.(1|true)") else (None,)
+
+
+def _sheet_grid(spec: TableSpec, sheet: Any, placeholders: tuple[int | None, ...]) -> Grid:
     place = f"{spec.path}, sheet {sheet.title!r}"
 
     def cells_of(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
@@ -134,35 +154,34 @@ def _sheet_grid(spec: TableSpec, sheet: Any) -> Grid:
                 _limit_cells(place, count := count + max(len(row), 1))
                 yield number, row
 
+    @cache
+    def formulas() -> set[tuple[int, int]]:
+        with closing(_open_workbook(spec, formulas=True)) as workbook:
+            rows = cells_of(workbook[sheet.title])
+            return {(number, at) for number, row in rows for at, cell in enumerate(row) if cell.data_type == "f"}
+
+    def read(cell: Any, position: tuple[int, int]) -> Cell:
+        doubtful = cell.value in placeholders and cell.data_type == "n"
+        return UNCALCULATED if doubtful and position in formulas() else _cell(cell.value)
+
     def rows() -> Rows:
-        blank = set()
         for number, row in cells_of(sheet):
-            if row and all(cell.value is None and cell.data_type == "n" for cell in row):
-                blank.add(number)
-            yield number, [_cell(cell.value) for cell in row]
-        # A program that writes formulas saves no values for them, and a row of those must not pass for an empty one.
-        if blank:
-            with closing(_open_workbook(spec, formulas=True)) as workbook:
-                for number, row in cells_of(workbook[sheet.title]):
-                    if number in blank and any(cell.data_type == "f" for cell in row):
-                        fix = "Open the workbook in a spreadsheet and save it."
-                        raise InputError(f"{place}, row {number} has formulas whose values were never saved. {fix}")
+            yield number, [read(cell, (number, at)) for at, cell in enumerate(row)]
 
     return Grid(place, rows)
 
 
 def _read_parquet(spec: TableSpec) -> tuple[list[str], list[tuple[Any, ...]]]:
-    import duckdb
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetFile
+
+    def values(column: Any) -> list[Any]:
+        zoned = pa.types.is_timestamp(column.type) and column.type.tz
+        return (column.cast(pa.timestamp(column.type.unit, "UTC")) if zoned else column).to_pylist()
 
     require_file(spec.path, max_bytes=MAX_BYTES)
-    offline: dict[str, Any] = {"autoinstall_known_extensions": False}
-    with damage_refused(spec.path, "a Parquet file"), duckdb.connect(config=offline) as database:
-        database.execute("SET TimeZone = 'UTC'")
-        table = database.read_parquet(glob.escape(str(spec.path.resolve())), hive_partitioning=False)
-        _limit_cells(str(spec.path), len(table) * len(table.columns))
-        # Columns go by position, so that no name from the file enters the query.
-        cells = [
-            f"#{position}::{'DOUBLE' if kind.id == 'double' else 'VARCHAR'}"
-            for position, kind in enumerate(table.types, start=1)
-        ]
-        return table.columns, table.project(", ".join(cells)).fetchall()
+    with damage_refused(spec.path, "a Parquet file"), spec.path.open("rb") as stream:
+        file = ParquetFile(stream)
+        _limit_cells(str(spec.path), file.metadata.num_rows * file.metadata.num_columns)
+        table = file.read(use_threads=False)
+        return table.column_names, list(zip(*map(values, table.columns), strict=True))

@@ -11,9 +11,9 @@ _UNIT = re.compile(r"_?[(\[][^(\[]*[)\]]$")
 class Headings:
     """A header row. Case, accents and word separators do not count, and a unit in brackets may follow a name."""
 
-    def __init__(self, names: Sequence[str], renamed: Mapping[str, str]) -> None:
+    def __init__(self, names: Sequence[str], sources: Mapping[str, str | list[str] | float]) -> None:
         self._names = names
-        self._renamed = {fold(column): heading for column, heading in renamed.items()}
+        self._sources = {fold(column): source for column, source in sources.items()}
         self._whole: dict[str, list[int]] = {}
         self._without_unit: dict[str, list[int]] = {}
         for position, name in enumerate(map(fold, self._names)):
@@ -29,11 +29,21 @@ class Headings:
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
-    def sought(self, column: str) -> str:
-        """The heading under which a column should stand in this table."""
-        return self._renamed.get(fold(column), column)
+    def constant(self, column: str) -> float | None:
+        """The number that the game file gives in place of a column."""
+        source = self._sources.get(fold(column))
+        return source if isinstance(source, float) else None
 
-    def find(self, column: str) -> list[int]:
-        """The positions of the headings that mean `column`."""
-        name = fold(self.sought(column))
+    def sought(self, column: str) -> list[str]:
+        """The headings under which a column should stand in this table: several for a sum, none for a constant."""
+        source = self._sources.get(fold(column), column)
+        return source if isinstance(source, list) else [source] if isinstance(source, str) else []
+
+    def absent(self, column: str) -> list[str]:
+        """Those of the headings sought for a column that are not there."""
+        return [heading for heading in self.sought(column) if not self.find(heading)]
+
+    def find(self, heading: str) -> list[int]:
+        """The positions of the headings that read like this one."""
+        name = fold(heading)
         return self._whole.get(name) or self._without_unit.get(name, [])

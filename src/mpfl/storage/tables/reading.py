@@ -9,6 +9,7 @@ from itertools import islice
 from mpfl.errors import InputError
 from mpfl.storage.tables.grids import Cell, Grid, open_grids
 from mpfl.storage.tables.headings import Headings
+from mpfl.storage.tables.odd_rows import labels_a_total
 from mpfl.storage.tables.spec import TableSpec
 from mpfl.storage.tables.table import Table, as_text
 from mpfl.text import counted, some, suggest
@@ -32,7 +33,9 @@ def read_table(spec: TableSpec, *wanted: Wanted) -> Table:
     """Read every row under the header that has the `wanted` columns. Only empty rows go without a word."""
     choices = [(names,) if isinstance(names, str) else names for names in (*wanted, *spec.columns)]
     with _collector_paused(), open_grids(spec) as grids:
-        return _read_body(spec, _choose_header(spec, grids, choices))
+        table = _read_body(spec, _choose_header(spec, grids, choices))
+    table.refuse_grand_total()
+    return table
 
 
 @contextmanager
@@ -66,12 +69,13 @@ def _choose_header(spec: TableSpec, grids: list[Grid], wanted: list[tuple[str, .
         raise errors[0] if errors else InputError(f"{spec.path} holds no table: no row has two cells or more.")
 
     nearest = min(headers, key=_distance)
-    names = " or ".join(repr(nearest.headings.sought(name)) for name in nearest.missing[0])
+    absent = [nearest.headings.absent(name)[0] for name in nearest.missing[0]]
+    names = " or ".join(map(repr, absent[:6]))
     name, headings = nearest.missing[0][0], [heading for heading in nearest.headings if heading]
     fix = spec.advice(f'columns = {{ {name} = "its heading" }}')
     raise InputError(
         f"{nearest.grid.place} has no column {names}. Row {nearest.row} has {some(list(map(repr, headings)))}."
-        f"{suggest(nearest.headings.sought(name), headings)} To use another column, {fix}."
+        f"{suggest(absent[0], headings)} To use another column, {fix}."
     )
 
 
@@ -88,7 +92,7 @@ def _best_header(spec: TableSpec, grid: Grid, wanted: list[tuple[str, ...]]) -> 
         if len(row := _trimmed(row)) > MAX_COLUMNS:
             raise InputError(f"{grid.place}, row {number} has more than the limit of {MAX_COLUMNS:,} columns.")
         headings = Headings(list(map(as_text, row)), spec.columns)
-        missing = [names for names in wanted if not any(map(headings.find, names))]
+        missing = [names for names in wanted if all(map(headings.absent, names))]
         headers.append(_Header(grid, number, headings, missing))
         if not missing:
             break
@@ -104,15 +108,18 @@ def _trimmed(row: Sequence[Cell]) -> Sequence[Cell]:
 
 def _read_body(spec: TableSpec, header: _Header) -> Table:
     grid, width = header.grid, len(header.headings)
-    above, numbers, rows = 0, [], []
+    above, skipped, numbers, rows = 0, [], [], []
     for number, row in grid.rows():
         if number == header.row or row.count("") == len(row):
             continue
         if number < header.row:
             above += 1
             continue
+        if number in spec.skip_rows:
+            skipped.append(number)
+            continue
         if len(row) != width:
-            row = _fit(row, number, header)
+            row = _fit(spec, row, number, header)
         numbers.append(number)
         rows.append(row)
     if not rows:
@@ -123,16 +130,20 @@ def _read_body(spec: TableSpec, header: _Header) -> Table:
         table.notes.append(
             f"{grid.place}: took {counted(above, 'row')} above the header in row {header.row} as a title."
         )
+    if skipped:
+        table.notes.append(f"{grid.place}: left out row {some(skipped)}, as skip_rows says.")
     return table
 
 
-def _fit(row: Sequence[Cell], number: int, header: _Header) -> Sequence[Cell]:
+def _fit(spec: TableSpec, row: Sequence[Cell], number: int, header: _Header) -> Sequence[Cell]:
     """The row at the header's width. In text, a row of another width may have its cells under the wrong headings."""
     grid, width = header.grid, len(header.headings)
     cells = len(row) if len(row) < width else len(_trimmed(row))
     if cells > width or (len(row) < width and grid.separator):
         split_in_two = cells > width and grid.separator == ","
         hint = " A comma within a name or a number needs quotation marks." if split_in_two else ""
+        if labels_a_total(row):
+            hint = f" It looks like a row of totals. {spec.advice_to_skip(number)}"
         shown = f"{counted(cells, 'cell')}, starting {str(row[0])[:40]!r}"
         raise InputError(f"{grid.place}, row {number} has {shown}, but the header has {width}.{hint}")
     return [*row[:width], *[""] * (width - len(row))]

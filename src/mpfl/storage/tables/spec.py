@@ -1,5 +1,6 @@
 """How a game file names a table."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,8 +19,11 @@ class TableSpec(BaseModel):
     sheet: str | None = None
     encoding: str = "utf-8"
     decimal: Literal[".", ","] | None = None
-    columns: dict[str, str] = {}
-    """The table's own heading for each column that it calls something else."""
+    columns: dict[str, str | list[str] | float] = {}
+    """For a column that the table does not have under its name: its heading, headings to add up, or a constant."""
+    skip_rows: frozenset[int] = frozenset()
+    stamps: Literal["start", "end"] | None = None
+    """Whether a time names the start or the end of its step."""
     time_zone: ZoneInfo | None = None
     skip_incomplete_days: bool = False
     data: Any = None
@@ -28,6 +32,10 @@ class TableSpec(BaseModel):
     def advice(self, option: str) -> str:
         """How to give this table an option, for a message."""
         return f'name the table in the game file as {{ path = "{self.path.name}", {option} }}'
+
+    def advice_to_skip(self, row: int) -> str:
+        """How to be rid of a row, for a message."""
+        return f"Delete it, or {self.advice(f'skip_rows = {sorted(self.skip_rows | {row})}')}."
 
     @model_validator(mode="wrap")
     @classmethod
@@ -44,6 +52,16 @@ class TableSpec(BaseModel):
     @classmethod
     def _beside_the_game_file(cls, path: Path, info: ValidationInfo) -> Path:
         return (info.context or {}).get("folder", Path()) / path
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _known_kinds(cls, columns: Any) -> Any:
+        for column, source in columns.items() if isinstance(columns, Mapping) else ():
+            headings = source if isinstance(source, list) else [source]
+            constant = isinstance(source, int | float) and not isinstance(source, bool) and math.isfinite(source)
+            if not (constant or (headings and all(isinstance(heading, str) for heading in headings))):
+                raise ValueError(f"give {column!r} a heading in quotes, a list of headings to add up, or a number")
+        return columns
 
     @field_validator("encoding")
     @classmethod
