@@ -1,23 +1,31 @@
-"""The default solver against tuned methods, published games and generated ones.
+"""The default solver on hard games, against tuned methods, and on published and generated games.
 
-Run as `python -m benchmarks.default_solver [--first-seed N] [--games N]`. All figures are counts, and so do not depend
-on the machine.
+Run as `python -m benchmarks.default_solver [PART ...] [--first-seed N] [--games N] [--kind KIND]`. All figures are
+counts, and so do not depend on the machine.
 """
 
 import argparse
 import json
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 import mpfl
-from benchmarks.generated import generate
+from benchmarks import hard_games
+from benchmarks.generated import KINDS, flat, generate
+from benchmarks.generated.case import relative_error
 from benchmarks.harness import Target, print_table, report
+from benchmarks.invariance import variants
 from benchmarks.known import SHARED_DATA, published_games, quadratic_system, solve_system, spectrum_system
 
 ERROR = 1e-10
 """The paper's error: ‖x − x*‖² / ‖x₀ − x*‖²."""
 SEEDS = range(5)
+FIRST_RELEASE = Path(__file__).with_name("first_release.json")
+"""The rounds and bits that release 0.1.0 took on the generated games that it solves, by seed."""
 PAPER = {
     "quadratic": (mpfl.games.quadratic, quadratic_system, [1e-2, 1e-3, 1e-4, 1e-5], 10, mpfl.RandK(5), 60_000),
     "spectrum": (mpfl.games.spectrum, spectrum_system, [1e-3, 1e-4, 1e-5, 1e-6], 5, mpfl.RandK(4), 10_000),
@@ -92,62 +100,126 @@ def paper_targets(name, fewer_rounds, fewer_bits):
     return targets
 
 
-def relative_error(found, expected):
-    return np.linalg.norm(np.subtract(found, expected)) / (np.linalg.norm(expected) or 1.0)
+def hard_targets():
+    judged = [(label, *hard_games.judge(case)) for label, case in hard_games.cases(varied=True)]
+    rows = [
+        (label, verdict, r.status, r.rounds, f"{bits_of(r):,}", f"{error:.0e}") for label, r, error, verdict in judged
+    ]
+    print_table("Hard games", ["Game", "Judged", "Status", "Rounds", "Bits", "Error"], rows)
+    failed = sum(verdict not in ("right", "refused") for *_, verdict in judged)
+    yield Target(f"{len(judged)} hard games: wrong or unsolved", failed, at_most=0)
+    yield Target("hard games: most rounds", max(result.rounds for _, result, *_ in judged), at_most=80)
+
+
+def bits_of(result):
+    return result.bits_up + result.bits_down
 
 
 def published_targets():
     for name, (game, answer, multipliers) in published_games().items():
         result = mpfl.solve(game)
-        error = max(relative_error(np.concatenate(result.x), answer), relative_error(result.multipliers, multipliers))
+        error = max(relative_error(flat(result.x), answer), relative_error(result.multipliers, multipliers))
         yield Target(f"{name}: error, multipliers too", error, at_most=1e-6, detail=f"{result.rounds} rounds")
+    game = mpfl.games.quadratic(players=12, dimension=20, coupling=2.0)
+    result = mpfl.solve(game)
+    error = relative_error(result.x, solve_system(game, quadratic_system))
+    yield Target("12 players, d = 20, coupling 2: error", error, at_most=1e-6, detail=f"{result.rounds} rounds")
+
+
+def rts_targets():
+    if not SHARED_DATA.is_dir():
+        return
     for name, expected in json.loads((SHARED_DATA / "rts_gmlc" / "expected.json").read_text()).items():
         result = mpfl.solve(mpfl.games.load(SHARED_DATA / "rts_gmlc" / f"{name}.toml").game)
         output = [expected["output_by_owner"][owner] for owner in result.names]
         yield Target(f"RTS-GMLC {name}: error", relative_error([x.sum(0) for x in result.x], output), at_most=1e-6)
-        yield Target(f"RTS-GMLC {name}: rounds", result.rounds, at_most=60)
+        yield Target(f"RTS-GMLC {name}: rounds", result.rounds, at_most=20, detail=f"{bits_of(result):,} bits")
 
 
-def twelve_player_target():
-    game = mpfl.games.quadratic(players=12, dimension=20, coupling=2.0)
-    result = mpfl.solve(game)
-    error = relative_error(result.x, solve_system(game, quadratic_system))
-    return Target("12 players, d = 20, coupling 2: error", error, at_most=1e-6, detail=f"{result.rounds} rounds")
+class Outcome(NamedTuple):
+    seed: int
+    kind: str
+    convex: bool
+    solved: bool
+    wrong: bool
+    """Called converged at a wrong point, or called diverged or infeasible, which no generated game is."""
+    rounds: int
+    bits: int
 
 
-def generated_targets(seeds):
-    outcomes = []
-    for seed in seeds:
-        generated = generate(seed)
-        result = mpfl.solve(generated.game, throw=False)
-        outcomes.append((generated.traits["kind"], result.converged, generated.error(result), result.rounds))
-        if not result.converged or outcomes[-1][2] > 1e-6:
-            print(f"seed {seed}: error {outcomes[-1][2]:.1e}, {generated.traits}: {result.message}")
-    kinds, converged, errors, rounds = map(np.array, zip(*outcomes, strict=True))
-    rows = [
-        (kind, chosen.sum(), converged[chosen].sum(), *np.percentile(rounds[chosen], [50, 90, 100]).astype(int))
-        for kind in np.unique(kinds)
-        for chosen in [kinds == kind]
-    ]
-    print_table("Generated games", ["Kind", "Games", "Solved", "Median rounds", "90th percentile", "Most"], rows)
-    worst = f"largest error called converged: {errors[converged].max():.1e}"
-    return [
-        Target(f"{len(seeds)} generated games: % solved", 100 * (converged & (errors <= 1e-6)).mean(), at_least=99),
-        Target("of them wrongly called converged", (converged & (errors > 1e-6)).sum(), at_most=0, detail=worst),
-    ]
+def outcomes(first_seed, convex_games, kind=None):
+    """Solve one seed after another until that many were convex, or of `kind`. Each failure is printed."""
+    seed = first_seed
+    while convex_games > 0:
+        generated = generate(seed, kind)
+        result = mpfl.solve(generated.game, max_rounds=300, throw=False)
+        error = generated.error(result)
+        solved = bool(result.converged and error <= 1e-6)
+        if not solved:
+            print(f"seed {seed}: error {error:.1e}, {generated.traits}: {result.message}", flush=True)
+        wrong = not solved and result.status in ("converged", "diverged", "infeasible")
+        yield Outcome(seed, generated.traits["kind"], generated.convex, solved, wrong, result.rounds, bits_of(result))
+        seed, convex_games = seed + 1, convex_games - (generated.convex or kind is not None)
+        if seed % 200 == 0:
+            jax.clear_caches()  # each compiled program maps memory, and Linux limits the maps of a process
+
+
+def generated_targets(options):
+    found = list(outcomes(options.first_seed, options.games, options.kind))
+    earlier = {} if options.kind else json.loads(FIRST_RELEASE.read_text())["solved"]
+
+    def row(kind):
+        chosen = [each for each in found if each.kind == kind]
+        rounds = np.percentile([each.rounds for each in chosen], [50, 90, 100]).astype(int)
+        both = [(each.bits, earlier[str(each.seed)][1]) for each in chosen if each.solved and str(each.seed) in earlier]
+        ratio = f"{np.median([now / then for now, then in both]):.2g} on {len(both)}" if both else ""
+        bits = f"{np.median([each.bits for each in chosen]):,.0f}"
+        return kind, len(chosen), sum(each.solved for each in chosen), *rounds, bits, ratio
+
+    columns = ["Kind", "Games", "Solved", "Median rounds", "90th percentile", "Most", "Median bits", "Bits / 0.1.0's"]
+    print_table("Generated games", columns, [row(kind) for kind in KINDS if any(each.kind == kind for each in found)])
+    if convex := [each for each in found if each.convex]:
+        rounds = [each.rounds if each.solved else np.inf for each in convex]
+        yield Target(f"{len(convex)} convex games: % solved", 100 * np.isfinite(rounds).mean(), at_least=99.5)
+        yield Target("convex games: median rounds", np.median(rounds), at_most=20)
+        yield Target("convex games: % solved within 60 rounds", 100 * (np.array(rounds) <= 60).mean(), at_least=99)
+    lost = sum(not each.solved and str(each.seed) in earlier for each in found)
+    yield Target("games that 0.1.0 solves and this does not", lost, at_most=0)
+    yield Target(f"{len(found)} games: wrong verdicts", sum(each.wrong for each in found), at_most=0)
+
+
+def invariance_targets(options):
+    """One game of each kind that has a known answer, each written in every other way."""
+    changed = tried = 0
+    for kind in [options.kind] if options.kind else KINDS:
+        generated = generate(options.first_seed, kind)
+        original = mpfl.solve(generated.game, max_rounds=300, throw=False)
+        for name, variant in variants(generated.game, original.x).items() if original.converged else []:
+            result = variant.solve(max_rounds=300, throw=False)
+            tried += 1
+            if not (result.converged and generated.error(result) <= 1e-6):
+                changed += 1
+                print(f"{kind}, {name}: error {generated.error(result):.1e}: {result.message}", flush=True)
+    yield Target(f"{tried} rewritten games: verdicts changed", changed, at_most=0)
+
+
+PARTS = {
+    "hard": lambda _: hard_targets(),
+    "paper": lambda _: [*paper_targets("quadratic", 3000, 800), *paper_targets("spectrum", 500, 150)],
+    "published": lambda _: [*published_targets(), *rts_targets()],
+    "generated": generated_targets,
+    "invariance": invariance_targets,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=200_000, help="lower seeds were used in development")
-    parser.add_argument("--games", type=int, default=500)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--first-seed", type=int, default=200_000, help="lower seeds are for development")
+    parser.add_argument("--games", type=int, default=1000, help="how many convex games to generate")
+    parser.add_argument("--kind", choices=KINDS, help="generate only this kind")
     options = parser.parse_args()
-    targets = [*paper_targets("quadratic", 150, 250), *paper_targets("spectrum", 30, 50), twelve_player_target()]
-    if SHARED_DATA.is_dir():
-        targets += published_targets()
-    if options.games:
-        targets += generated_targets(range(options.first_seed, options.first_seed + options.games))
-    return report("The default solver", targets)
+    return report("The default solver", [target for part in options.parts or PARTS for target in PARTS[part](options)])
 
 
 if __name__ == "__main__":

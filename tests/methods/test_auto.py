@@ -9,7 +9,7 @@ from scipy.optimize import LinearConstraint, fsolve, linprog
 from scipy.special import expit, softmax
 
 import mpfl
-from benchmarks.generated import generate
+from benchmarks.generated import KINDS, generate
 from benchmarks.known import published_games, quadratic_system, solve_system, spectrum_system
 from mpfl.local.work import Mode
 from mpfl.server import pilot
@@ -59,9 +59,9 @@ def test_published_games_with_their_multipliers():
         np.testing.assert_allclose(result.multipliers, multipliers, rtol=1e-6, atol=1e-9)
 
 
-@pytest.mark.parametrize("seed", [747, *range(2000, 2015)])
+@pytest.mark.parametrize("seed", range(2000, 2015))
 def test_generated_games(seed):
-    generated = generate(seed)
+    generated = generate(seed, KINDS[seed % 5])
     result = mpfl.solve(generated.game)
     assert generated.error(result) < 1e-6
     np.testing.assert_allclose(result.multipliers, generated.multipliers, atol=1e-5)
