@@ -15,6 +15,7 @@ from .game.observation import Sum as Sum
 from .game.player import Loader as Loader
 from .game.player import Player as Player
 from .game.roster import Roster as Roster
+from .game.shared import OnTotal as OnTotal
 from .local.estimators import SGD as SGD
 from .local.estimators import SVRG as SVRG
 from .local.estimators import Estimator as Estimator

@@ -51,6 +51,7 @@ def check_equilibrium(
                     f"the check needs one multiplier for each of the {len(roster.shared.lower)} shared constraints"
                 )
             prices = np.asarray(multipliers, dtype=np.float64)
-            roster.shared.require_complementary(joint, prices, 100 * tol * size)
+            rows = roster.shared.on_joint
+            roster.shared.require_complementary(rows @ joint, prices, 100 * tol * size * np.sqrt(rows.power(2).sum(1)))
             site.state = site.state._replace(tolls=roster.shared.matrix.T @ prices)
         return judge(roster.names, site.deviations(), size, tol)

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array, PyTree
+from mpfl.errors import InputError
+from mpfl.game.rows import is_bounds, is_linear, is_nonlinear
 from mpfl.game.shape import Shape
 
 _EPSILON = np.finfo(np.float64).eps
+_MOST_CYCLES = 10_000
 
 
 class Constraint(ABC):
@@ -186,3 +189,58 @@ class Projection(Constraint):
 
     def project(self, point: Array, metric: Array) -> Array:
         return self.function(point)
+
+
+@dataclass(frozen=True)
+class _Alternating(Projection):
+    """The intersection of a projection's set with `others`, by Dykstra's alternating projections."""
+
+    others: tuple[Constraint, ...] = ()
+
+    def fit(self, shape: Shape) -> Projection:
+        fitted = [each.fit(shape) for each in (*self.others, Projection(self.function))]
+        sets = [each for each in fitted if each is not None]
+
+        def cycle(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            point, corrections, _, count = carry
+            updated = []
+            for each, correction in zip(sets, corrections, strict=True):
+                shifted = point + correction
+                point = each.project(shifted, 1.0)
+                updated.append(shifted - point)
+            change = jnp.abs(jnp.stack(updated) - corrections).max()
+            return point, jnp.stack(updated), change > 4 * _EPSILON * jnp.abs(shifted).max(), count + 1
+
+        def project(point: Array) -> Array:
+            start = point, jnp.zeros((len(sets), shape.size)), True, 0
+            return jax.lax.while_loop(lambda carry: carry[2] & (carry[3] < _MOST_CYCLES), cycle, start)[0]
+
+        return Projection(project)
+
+
+def split(constraint: Any) -> tuple[Constraint | None, list[Any]]:
+    """A player's `constraint` as one set that can be projected onto, if any, and the rest of the intersection."""
+    if constraint is None or isinstance(constraint, Constraint):
+        return constraint, []
+    parts = _parts(constraint)
+    simple = [part for part in parts if isinstance(part, Constraint)]
+    rows = [part for part in parts if not isinstance(part, Constraint)]
+    first = next((part for part in simple if isinstance(part, Projection)), None)
+    if first is None or len(simple) == 1:
+        return next(iter(simple), None), simple[1:] + rows
+    return _Alternating(first.function, tuple(part for part in simple if part is not first)), rows
+
+
+def _parts(constraint: Any) -> list[Any]:
+    if type(constraint) in (list, tuple):
+        return [part for each in constraint if each is not None for part in _parts(each)]
+    if isinstance(constraint, Constraint) or is_linear(constraint) or is_nonlinear(constraint):
+        return [constraint]
+    if is_bounds(constraint):
+        return [Box(*(np.squeeze(bound) for bound in (constraint.lb, constraint.ub)))]
+    if isinstance(constraint, type) or not callable(constraint):
+        raise InputError(
+            "its constraint must be a set such as Box(lower, upper), SciPy's LinearConstraint or NonlinearConstraint, "
+            f"a projection, or a list of these: {constraint!r:.80}"
+        )
+    return [Projection(constraint)]

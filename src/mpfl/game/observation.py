@@ -46,6 +46,30 @@ class View(Part):
         return self
 
 
+class OnContributions(View):
+    """A view whose methods take the players' contributions in place of their strategies."""
+
+    inner: View
+    form: Shape = eqx.field(static=True)
+    """Of any one player's contribution."""
+
+    @property
+    def personal(self) -> bool:  # type: ignore[override]
+        return self.inner.personal
+
+    def table(self, joint: Array) -> Array:
+        return self.inner.table(joint)
+
+    def others_shape(self, own: Shape) -> Shape:
+        return self.inner.others_shape(self.form)
+
+    def others(self, table: Array, own: Array, shape: Shape, players: Array) -> Array:
+        return self.inner.others(table, own, shape, players)
+
+    def attribute(self, weights: np.ndarray, players: np.ndarray) -> np.ndarray:
+        return self.inner.attribute(weights, players)
+
+
 class Observation(ABC):
     """What `others` is in the players' losses."""
 
@@ -104,9 +128,9 @@ class Sum(Observation):
         classes = classify(shapes)
         partition = Partition(np.array([shape.size for shape in shapes]), classes.values())
         distinct = tuple(shapes[places[0]] for places in classes.values())
-        return _TotalView(partition, distinct, self.axis, self._divisor(len(names)))
+        return _TotalView(partition, distinct, self.axis, self.divisor(len(names)))
 
-    def _divisor(self, players: int) -> int:
+    def divisor(self, players: int) -> int:
         return 1
 
 
@@ -114,7 +138,7 @@ class Sum(Observation):
 class Mean(Sum):
     """The mean of the other players' strategies. `axis` is as in `Sum`."""
 
-    def _divisor(self, players: int) -> int:
+    def divisor(self, players: int) -> int:
         if players < 2:
             raise InputError("Mean() needs at least two players")
         return players - 1
@@ -206,7 +230,11 @@ def _require_equal_shapes(choice: Observation, names: Sequence[str], shapes: Seq
         except InputError as error:
             raise InputError(f"player {names[index]!r}: {error}") from None
         if summed.shapes != expected.shapes:
-            hint = ". If they differ in their number of units, use axis=0" if isinstance(choice, Sum) else ""
+            hint = (
+                ". If they differ in their number of units, use axis=0 or a contribution"
+                if isinstance(choice, Sum)
+                else ""
+            )
             raise InputError(
                 f"{type(choice).__name__} cannot add the strategy of player {names[index]!r}, of shape "
                 f"{shapes[index]}, to that of player {names[0]!r}, of shape {shapes[0]}{hint}"

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpfl.arrays import PyTree
-from mpfl.game.constraints import Constraint
 
 
 @dataclass(frozen=True)
@@ -17,24 +16,29 @@ class Loader:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Player:
-    """A player's loss, start and private knowledge. Only `name`, and the shape and value of `x0`, are ever shared.
+    """A player's loss, start and private knowledge. Only its name and the shapes are public.
 
     Args:
-        loss: `loss(own, others, sample, **params)`, one sample's loss as a scalar, in plain JAX.
+        loss: `loss(own, others, sample, **params)`, one sample's loss as a scalar, in plain JAX; or an `Oracle`.
         x0: The starting strategy: an array or any pytree.
         data: A pytree of arrays with samples along axis 0, a function `key -> sample`, a `Loader`, or `None`, for
             which `sample` is `None`. Give NumPy arrays: those made with `jax.numpy` are float32 already.
         params: Private constants, passed to `loss` by name.
-        constraint: The set that the strategy must stay in, or a function that projects onto it.
+        constraint: The set that the strategy must stay in: one such as `Box`, a function that projects onto it, SciPy's
+            `LinearConstraint` on the flattened strategy, its `NonlinearConstraint` with a JAX function of `own`, or a
+            list of these, which means their intersection.
         name: What messages and results call the player. The default is `player-INDEX`.
+        contribution: A JAX function of `own`. Its value, and not the strategy, is then what `Sum`, `Mean`, `Neighbors`
+            and `OnTotal` add up, and `others` has its form.
     """
 
-    loss: Callable[..., Any]
+    loss: Any
     x0: PyTree
     data: PyTree | Callable[[Any], PyTree] | Loader | None = None
     params: Mapping[str, Any] | None = None
-    constraint: Constraint | Callable[[PyTree], PyTree] | None = None
+    constraint: Any = None
     name: str | None = None
+    contribution: Callable[[PyTree], PyTree] | None = None
 
     def __repr__(self) -> str:
         return f"<Player {self.name or ''}>"

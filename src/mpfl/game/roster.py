@@ -1,18 +1,15 @@
 """The public description of a game: all that a server knows."""
 
 from collections.abc import Mapping, Sequence, Sized
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
-from mpfl.game.observation import Everything, Observation
+from mpfl.game.observation import Everything, Observation, OnContributions, Sum
 from mpfl.game.shape import Shape
 from mpfl.game.shared import SharedConstraints
-
-if TYPE_CHECKING:
-    from scipy.optimize import LinearConstraint
 
 
 class Roster:
@@ -22,20 +19,22 @@ class Roster:
         strategies: For each player by name, in player order, any value shaped like its strategy.
         observe: As in `Game`.
         shared: As in `Game`.
+        contributions: If players have a `contribution`: for each by name, any value shaped like it.
     """
 
     def __init__(
         self,
         strategies: Mapping[str, PyTree],
         observe: Observation | None = None,
-        shared: "LinearConstraint | None" = None,
+        shared: Any = None,
+        contributions: Mapping[str, PyTree] | None = None,
     ) -> None:
         if not strategies:
             raise InputError("a game needs at least one player")
         if not isinstance(observe, Observation | None):
             raise InputError(f"observe must be Sum(), Mean(), Neighbors(weights) or None, not {observe!r}")
         self.names = list(strategies)
-        self.shapes = [_shape_of(strategy, name, "x0") for name, strategy in strategies.items()]
+        self.shapes = [shape_of(strategy, name, "x0") for name, strategy in strategies.items()]
         self.sizes = np.array([shape.size for shape in self.shapes])
         if not self.sizes.all():
             raise InputError(
@@ -44,8 +43,25 @@ class Roster:
         self.starts = np.cumsum(self.sizes) - self.sizes
         self.dimension = int(self.sizes.sum())
         self.observe = observe
-        self.view = (observe or Everything()).bind(self.names, self.shapes)
-        self.shared = None if shared is None else SharedConstraints.of(shared, self.dimension)
+        self.contributions = None
+        """The shape of each player's contribution, or `None` if they all contribute their strategies."""
+        if contributions is not None:
+            if odd := set(self.names).symmetric_difference(contributions):
+                raise InputError(f"the contributions and the strategies differ in the name {min(odd)!r}")
+            self.contributions = [shape_of(contributions[name], name, "its contribution") for name in self.names]
+        if observe is None or self.contributions is None:
+            self.view = (observe or Everything()).bind(self.names, self.shapes)
+        else:
+            self.view = OnContributions(observe.bind(self.names, self.contributions), self.contributions[0])
+        added = set(self.contributions or self.shapes)
+        self.axis = observe.axis if isinstance(observe, Sum) else None
+        """What each contribution is summed over before they are added up."""
+        self.total: Shape | None = None
+        """The shape of the sum of contributions, if they can be added up."""
+        if len({shape.summed(self.axis).shapes for shape in added}) == 1:
+            self.total = (self.contributions or self.shapes)[0].summed(self.axis)
+        unshared = shared is None or (type(shared) in (list, tuple) and not shared)
+        self.shared = None if unshared else SharedConstraints(shared, self.dimension, self.total and self.total.size)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -88,7 +104,7 @@ class Roster:
         return np.repeat(self.starts[players] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
 
-def _shape_of(strategy: PyTree, name: str, what: str) -> Shape:
+def shape_of(strategy: PyTree, name: str, what: str) -> Shape:
     try:
         return Shape.of(strategy)
     except ValueError:

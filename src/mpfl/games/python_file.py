@@ -68,7 +68,9 @@ class PythonFile(Source):
             raise InputError(f"{self.path} has no function `game` to take {some(list(self.arguments))}.")
         if self.in_parts:
             roster = self.build_roster()
-            return Game([self._player(name) for name in roster.names], roster.observe, _shared_of(roster))
+            return Game(
+                [self._player(name) for name in roster.names], roster.observe, roster.shared and roster.shared.given
+            )
         games = [name for name, value in self.defined.items() if isinstance(value, Game)]
         if len(games) != 1:
             found = f"defines the games {some(games)}" if games else "defines no `game`"
@@ -115,15 +117,6 @@ class PythonFile(Source):
             expected = (kind[0] if isinstance(kind, tuple) else kind).__name__
             raise InputError(f"{self.path}: `{name}` gives a {type(value).__name__}, where a {expected} is needed.")
         return value
-
-
-def _shared_of(roster: Roster) -> Any:
-    """The roster's shared constraints in the form that `Game` takes."""
-    if roster.shared is None:
-        return None
-    from scipy.optimize import LinearConstraint
-
-    return LinearConstraint(roster.shared.matrix, roster.shared.lower, roster.shared.upper)
 
 
 def _run(path: Path) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def explain(
             )
         case Status.INFEASIBLE:
             assert roster.shared is not None
-            violation = np.abs(roster.shared.violation(x))
+            violation = np.abs(roster.shared.violation(roster.shared.on_joint @ x))
             return (
                 "the shared constraints are infeasible: no strategies in the players' own sets meet them all. "
                 f"Row {violation.argmax()} is missed by {violation.max():.3g}, however high its price"

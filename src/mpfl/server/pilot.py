@@ -152,7 +152,8 @@ class Pilot:
         else:
             expected = 2 * x - state.previous[: self._size] if state.mode is Mode.OPTIMISTIC else x
             rate /= self.control.damping
-        return shared.price_steps(state.prices, rate, expected)
+        values = shared.matrix @ expected
+        return np.clip(-state.prices, rate * (values - shared.upper), rate * (values - shared.lower))
 
     def _calibrate(self, point: np.ndarray, notes: np.ndarray) -> None:
         state, damping = self._state, self.control.damping if self._state.forecast else None

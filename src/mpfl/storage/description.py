@@ -28,10 +28,7 @@ def describe_game(roster: Roster, terms: Mapping[str, Any] | None = None) -> dic
         observation = "everything" if observe is None else repr(observe)
     constraints = None
     if shared is not None:
-        matrix = shared.matrix.tocoo(copy=True)
-        matrix.sum_duplicates()
-        matrix.eliminate_zeros()
-        constraints = {"matrix": digest(*matrix.coords, matrix.data), "bounds": digest(shared.lower, shared.upper)}
+        constraints = {"matrix": digest(*shared.numbers()), "bounds": digest(shared.lower, shared.upper)}
     try:
         plain_terms = json.loads(json.dumps(dict(terms or {}), allow_nan=False))
     except (TypeError, ValueError) as error:

@@ -55,6 +55,6 @@ def _traced_gradient(loss: Program | Plain) -> Routine:
     def gradient(own: Array, *rest: Array) -> list[Array]:
         count = len(loss.arguments) - 1
         routine = Routine(loss, rest[count:])
-        return [jax.grad(lambda own: routine(own, *rest[:count])[0])(own)]
+        return [jax.grad(lambda own: routine(own, *rest[:count])[0].sum())(own)]
 
     return trace(gradient, loss.arguments, parameters=loss.constant_forms)

@@ -1,7 +1,7 @@
 """Checking a player's private parts, and tracing its functions."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,8 @@ import numpy as np
 
 from mpfl.arrays import Array, PyTree, namespace
 from mpfl.errors import InputError
-from mpfl.game.constraints import Constraint, Projection
+from mpfl.game.blame import blaming
+from mpfl.game.constraints import Constraint, Projection, split
 from mpfl.game.player import Loader, Player
 from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape, flatten, holds_numbers
@@ -22,20 +23,6 @@ from mpfl.oracles.jax.program import Plain, Program, Routine
 from mpfl.oracles.jax.sets import TracedProjection
 from mpfl.oracles.jax.tracing import trace
 from mpfl.oracles.numpy import FlatOracle, Oracle, checksum
-
-
-@contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """Report a failure inside a user's function as bad input."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        if isinstance(error, jax.errors.JAXTypeError):
-            reason += ". Write it with jax.numpy, not NumPy or math, and with jnp.where in place of `if`, min and max"
-        raise InputError(f"{what}: {type(error).__name__}: {reason}") from error
 
 
 class Intake:
@@ -52,7 +39,7 @@ class Intake:
         sampler, samples = None, 0
         data = player.data
         if isinstance(data, Loader):
-            with _blaming("its loader failed"):
+            with blaming("its loader failed"):
                 data = data.load()
         if callable(data):
             sampler, structure, sample = self._once(("sampler", id(data)), lambda: self._sampler(data))
@@ -82,7 +69,7 @@ class Intake:
     def _array(self, leaf: Any) -> tuple[np.ndarray, bool]:
         """A leaf as an array of 64-bit numbers, or of booleans, and whether all of it is finite."""
         if id(leaf) not in self.converted:
-            with _blaming("an array of its data or params cannot be read"):
+            with blaming("an array of its data or params cannot be read"):
                 array = np.asarray(leaf)
             if array.dtype.kind not in "biuf":
                 raise InputError(f"its data and params must hold real numbers, not {array.dtype}")
@@ -117,7 +104,7 @@ class Intake:
         return tuple(table), structure, len(table[0]) if table else 1
 
     def _sampler(self, draw: Callable[[Any], PyTree]) -> tuple[Routine, Any, list[jax.ShapeDtypeStruct]]:
-        with _blaming("its sampler failed on a random key"):
+        with blaming("its sampler failed on a random key"):
             sample, structure = jax.tree.flatten(jax.eval_shape(lambda key: draw(key), self._key))
             return trace(lambda key: jax.tree.leaves(draw(key)), [self._key]), structure, sample
 
@@ -193,17 +180,14 @@ class Intake:
         return traced({})
 
     def _constraint(self, constraint: Any, shape: Shape) -> Constraint | None:
-        if constraint is None:
+        """The part of the player's set that has a projection."""
+        simple, _ = split(constraint)
+        if simple is None:
             return None
-        if not isinstance(constraint, Constraint) and (isinstance(constraint, type) or not callable(constraint)):
-            raise InputError(f"its constraint must be a set such as Box(lower, upper), or a projection: {constraint!r}")
-        with _blaming(f"its constraint does not fit a strategy of shape {shape}"):
-            if isinstance(constraint, Constraint) and not isinstance(constraint, Projection):
-                return constraint.fit(shape)
-            function = constraint.function if isinstance(constraint, Projection) else constraint
-            return self._once(
-                ("projection", id(function), shape), lambda: TracedProjection.of(Projection(function), shape)
-            )
+        with blaming(f"its constraint does not fit a strategy of shape {shape}"):
+            if not isinstance(simple, Projection):
+                return simple.fit(shape)
+            return self._once(("projection", id(constraint), shape), lambda: TracedProjection.of(simple, shape))
 
 
 def _record_loss(
@@ -216,10 +200,10 @@ def _record_loss(
             raise InputError(f"its loss must return a scalar, but returns {found}")
         return [namespace(own).asarray(value, dtype=np.float64)]
 
-    with _blaming("its loss failed when called as loss(own, others, sample, **params)"):
+    with blaming("its loss failed when called as loss(own, others, sample, **params)"):
         vectors = [np.zeros(shape.size) for shape in shapes]
         routine = trace(flat_loss, [*vectors, *sample], parameters=parameters)
-    with _blaming("its loss cannot be differentiated"):
+    with blaming("its loss cannot be differentiated"):
         gradient_of(routine)
     return routine
 

@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl.arrays import PyTree
 from mpfl.errors import InputError
+from mpfl.game.blame import naming
 from mpfl.game.partition import Partition, classify
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
@@ -20,13 +22,17 @@ def build_groups(roster: Roster, indices: Sequence[int], players: Sequence[Playe
     intake = Intake(roster)
     members = []
     for index, player in zip(indices, players, strict=True):
-        try:
-            members.append(jax.tree.flatten(intake.member(index, player)))
-        except InputError as error:
-            raise InputError(f"player {roster.names[index]!r}: {error}") from error.__cause__
-    classes = classify(structure for _, structure in members).values()
-    groups = [_stack(roster, [members[place] for place in places]) for places in classes]
+        with naming(roster.names[index]):
+            members.append(intake.member(index, player))
+    groups, classes = stack(roster, members)
     return groups, Partition(roster.sizes[np.asarray(indices)], classes)
+
+
+def stack(roster: Roster, members: Sequence[Group]) -> tuple[list[Group], list[list[int]]]:
+    """A group for each form among the unstacked `members`, and the places of those in it."""
+    flat = [jax.tree.flatten(member) for member in members]
+    classes = list(classify(structure for _, structure in flat).values())
+    return [_stack(roster, [flat[place] for place in places]) for places in classes], classes
 
 
 def _stack(roster: Roster, members: list[tuple[list[Any], Any]]) -> Group:
@@ -49,3 +55,13 @@ def _stack_leaf(column: tuple[Any, ...]) -> Any:
     if len(column) == 1:
         return np.asarray(first)[None]
     return np.array([np.asarray(leaf) for leaf in column] if isinstance(first, Literal) else column)
+
+
+def members_of(places: np.ndarray | None, group: Group, *rows: PyTree) -> tuple[Any, ...]:
+    """The group, and arrays with a row for each member, cut down to the members at `places`, or whole for `None`."""
+
+    def take(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, Shared) else leaf[places]
+
+    whole = group, *rows
+    return whole if places is None else jax.tree.map(take, whole, is_leaf=lambda node: isinstance(node, Shared))

@@ -87,7 +87,7 @@ def _solver_source() -> list[str]:
 def _shared_constraints(game: Game) -> list[np.ndarray]:
     if (shared := game.roster.shared) is None:
         return []
-    return [shared.matrix.data, shared.matrix.indices, shared.matrix.indptr, shared.lower, shared.upper]
+    return [*shared.numbers(), shared.lower, shared.upper]
 
 
 def _digest(texts: list[str], arrays: PyTree) -> str:

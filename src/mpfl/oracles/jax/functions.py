@@ -1,0 +1,138 @@
+"""Players' functions of their own strategy alone, such as contributions and nonlinear rows, with their derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from mpfl.arrays import Array, PyTree
+from mpfl.game.blame import blaming, naming
+from mpfl.game.roster import Roster
+from mpfl.game.shape import Shape
+from mpfl.oracles.jax.group import Group
+from mpfl.oracles.jax.kernels import kernel
+from mpfl.oracles.jax.program import Routine
+from mpfl.oracles.jax.stacking import members_of, stack
+from mpfl.oracles.jax.tracing import trace
+from mpfl.oracles.sparsity import Entries, Jacobians, assemble
+
+
+class Function(NamedTuple):
+    player: int
+    """The place in the roster."""
+    start: int
+    """Where the player's strategy begins in a flat vector."""
+    function: Callable[[PyTree], PyTree]
+
+
+class Functions:
+    """The functions' flattened values, joined, as one function of a flat vector of `dimension` strategies.
+
+    `what` names such a function in errors.
+    """
+
+    def __init__(self, roster: Roster, functions: Sequence[Function], dimension: int, what: str) -> None:
+        traced: dict[Any, tuple[Routine, int]] = {}
+        members, sizes = [], []
+        for player, _, function in functions:
+            shape = roster.shapes[player]
+            if (id(function), shape) not in traced:
+                with naming(roster.names[player]), blaming(f"{what} failed when called with its strategy"):
+                    traced[id(function), shape] = _trace(function, shape)
+            routine, size = traced[id(function), shape]
+            members.append(Group(player, shape, routine, (), 1, None, None))
+            sizes.append(size)
+        self.sizes = np.array(sizes, dtype=int)
+        self._shape = int(self.sizes.sum()), dimension
+        starts, rows = np.array([each.start for each in functions]), np.cumsum(self.sizes) - self.sizes
+        self._stacks = [
+            _Stack(group, starts[places], rows[places], sizes[places[0]])
+            for group, places in zip(*stack(roster, members), strict=True)
+        ]
+        self.is_linear = all(each.is_linear for each in self._stacks)
+        self._jacobian: sparse.csr_array | None = None
+        self._offset: np.ndarray | None = None
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        if not self.is_linear:
+            return self._evaluate(x)
+        if self._offset is None:
+            self._offset = self._evaluate(np.zeros_like(x))
+        return self.jacobian(x) @ x + self._offset
+
+    def jacobian(self, x: np.ndarray) -> sparse.csr_array:
+        if self._jacobian is None or not self.is_linear:
+            blocks = [each.jacobian(x).placed(each.rows[:, 0], each.columns[:, 0]) for each in self._stacks]
+            self._jacobian = assemble(blocks, self._shape)
+        return self._jacobian
+
+    def hessian(self, x: np.ndarray, weights: np.ndarray) -> sparse.csr_array | None:
+        """That of `weights` · values, or `None` if the functions are linear."""
+        curved = [each for each in self._stacks if not each.is_linear]
+        blocks = [each.hessian(x, weights).placed(each.columns[:, 0], each.columns[:, 0]) for each in curved]
+        return assemble(blocks, (len(x), len(x))) if curved else None
+
+    def _evaluate(self, x: np.ndarray) -> np.ndarray:
+        values = np.empty(self._shape[0])
+        for each in self._stacks:
+            values[each.rows] = _values(each.group, x[each.columns])
+        return values
+
+
+class _Stack:
+    """Functions of one form. They stand as the `loss` of a group, which compiles them together."""
+
+    def __init__(self, group: Group, starts: np.ndarray, rows: np.ndarray, outputs: int) -> None:
+        size = group.shape.size
+        self.group, self.is_linear = group, group.loss.program.degree_in([0]) <= 1
+        self.columns, self.rows = starts[:, None] + np.arange(size), rows[:, None] + np.arange(outputs)
+        self._jacobians, self._hessians = Jacobians(len(group), size, outputs), Jacobians(len(group), size, size)
+
+    def jacobian(self, x: np.ndarray) -> Entries:
+        def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
+            return np.asarray(_first(*members_of(members, self.group, x[self.columns]), directions))
+
+        return self._jacobians(products)
+
+    def hessian(self, x: np.ndarray, weights: np.ndarray) -> Entries:
+        def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
+            return np.asarray(
+                _second(*members_of(members, self.group, x[self.columns], weights[self.rows]), directions)
+            )
+
+        return self._hessians(products)
+
+
+def _trace(function: Callable[[PyTree], PyTree], shape: Shape) -> tuple[Routine, int]:
+    sizes = []
+
+    def flat(x: Array) -> list[Array]:
+        value = function(shape.unravel(x))
+        sizes.append(Shape.of(value).size)
+        return [Shape.of(value).ravel(value)]
+
+    return trace(flat, [np.zeros(shape.size)]), sizes[0]
+
+
+def _along(function: Callable[[Array], Array], x: Array, directions: Array) -> Array:
+    return jax.vmap(lambda direction: jax.jvp(function, (x,), (direction,))[1])(directions)
+
+
+@kernel
+def _values(group: Group, x: Array) -> Array:
+    return group.map(lambda member, x: member.loss(x)[0], x)
+
+
+@kernel
+def _first(group: Group, x: Array, directions: Array) -> Array:
+    return group.map(lambda member, x: _along(lambda x: member.loss(x)[0], x, directions), x)
+
+
+@kernel
+def _second(group: Group, x: Array, weights: Array, directions: Array) -> Array:
+    def products(member: Group, x: Array, weights: Array) -> Array:
+        return _along(jax.grad(lambda x: member.loss(x)[0] @ weights), x, directions)
+
+    return group.map(products, x, weights)
