@@ -25,6 +25,7 @@ nav:
   - tutorial.md
   - How to:
       - how-to/cournot.md
+      - how-to/scenarios.md
       - how-to/personalized.md
       - how-to/charging.md
       - how-to/python-game.md

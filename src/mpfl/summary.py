@@ -56,14 +56,17 @@ class Chart:
     """A picture, as the numbers in it."""
 
     title: str
-    kind: Literal["lines", "stack", "dots"]
+    kind: Literal["lines", "stack", "dots", "bars", "map"]
+    """`bars` show the first series alone. A `map` has a row for each series, and shows its values as colours."""
     labels: Sequence[str]
-    """One for each value of a series."""
+    """One for each value of a series. If some are empty, only the others are marked on the axis."""
     series: dict[str, np.ndarray]
     quantity: str
     """What the values measure."""
     guides: dict[str, np.ndarray] = field(default_factory=dict)
     """Dashed lines to compare the series with."""
+    along: str = ""
+    """What the labels measure, if that is not plain."""
 
     def __post_init__(self) -> None:
         shapes = {np.shape(values) for values in (*self.series.values(), *self.guides.values())}
@@ -81,3 +84,13 @@ class Summary:
     """The few numbers to read first, by their captions."""
     sheets: list[Sheet] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Summary"]) -> "Summary":
+        """One summary after the other."""
+        return cls(
+            {key: value for part in parts for key, value in part.values.items()},
+            {caption: value for part in parts for caption, value in part.headlines.items()},
+            [sheet for part in parts for sheet in part.sheets],
+            [chart for part in parts for chart in part.charts],
+        )

@@ -28,7 +28,7 @@ def some(items: Sequence[object], most: int = 8) -> str:
 
 def counted(count: int, noun: str) -> str:
     """`1 day`, `1,200 days`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def printable(text: str) -> str:

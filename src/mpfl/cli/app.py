@@ -9,7 +9,7 @@ import platformdirs
 import typer
 from typer.core import TyperGroup
 
-from mpfl.cli import federation, init, research, solve
+from mpfl.cli import federation, init, research, scenarios, solve
 from mpfl.errors import InputError, MpflError
 from mpfl.text import printable
 
@@ -32,6 +32,7 @@ class _PlainErrors(TyperGroup):
 
 app = typer.Typer(cls=_PlainErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(solve.solve)
+app.command()(scenarios.scenarios)
 app.command()(init.init)
 app.add_typer(research.app)
 app.add_typer(federation.app)

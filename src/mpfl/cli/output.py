@@ -112,6 +112,18 @@ def print_result(result: Result, summary: Summary, title: str, folder: Path | No
         console.print(printable(f"Saved in {folder}. Open {folder / 'report.html'} in a browser."), soft_wrap=True)
 
 
+def print_comparison(summary: Summary, title: str, failures: Sequence[str], folder: Path | None) -> None:
+    """Print several runs' headline figures side by side, and say which runs failed."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(printable(title), style="bold", soft_wrap=True)
+    _print_table(console, excerpt(summary.sheets[0], rows=MAX_ROWS, columns=MAX_COLUMNS))
+    console.print()
+    for failure in failures:
+        console.print(printable(failure), style="bold red", soft_wrap=True)
+    if folder:
+        console.print(printable(f"Saved in {folder}. Open {folder / 'report.html'} in a browser."), soft_wrap=True)
+
+
 def _print_table(console: Console, part: Excerpt) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading, numeric in zip(part.header, part.numeric, strict=True):

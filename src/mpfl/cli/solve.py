@@ -42,7 +42,6 @@ def solve(
     from mpfl.cli import output
     from mpfl.games.catalog import load
     from mpfl.report.wording import succeeded
-    from mpfl.solving import solve as solve_game
     from mpfl.storage.results import load_result, result_destination
 
     with output.stdout_kept_clean(run.as_json):
@@ -51,8 +50,7 @@ def solve(
         output.print_notes(loaded.notes)
         if run.out:
             result_destination(run.out).prepare()
-        result = solve_game(
-            loaded.game,
+        result = loaded.solve(
             recipe,
             seed=run.seed,
             throw=False,

@@ -7,6 +7,7 @@ from mpfl.games.charging import charging
 from mpfl.games.cournot import cournot
 from mpfl.games.personalized import personalized
 from mpfl.games.quadratic import quadratic
+from mpfl.games.scenarios import Scenario, Scenarios
 from mpfl.games.source import LoadedGame
 from mpfl.games.spectrum import spectrum
 from mpfl.games.splitting import Split, split
@@ -15,6 +16,8 @@ from mpfl.summary import Chart, Sheet, Summary
 __all__ = [
     "Chart",
     "LoadedGame",
+    "Scenario",
+    "Scenarios",
     "Sheet",
     "Split",
     "Summary",

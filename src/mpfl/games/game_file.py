@@ -7,7 +7,7 @@ import tomllib
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -54,6 +54,13 @@ class Part:
 
     keys: dict[str, Any]
     sheets: list[Sheet]
+    texts: dict[str, str] = field(default_factory=dict)
+    """Other files, by name."""
+
+    @classmethod
+    def naming(cls, sheets: list[Sheet]) -> Self:
+        """With a key for each table, under the table's name."""
+        return cls({sheet.name: sheet.file_name for sheet in sheets}, sheets)
 
 
 class GameFile(BaseModel, Source):
@@ -122,7 +129,7 @@ class GameFile(BaseModel, Source):
     def shares(self) -> tuple[Share, dict[str, Share]]:
         public, own = self.parts()
         keys = {"version": FORMAT_VERSION, "game": self.family, **self.public_keys(), **public.keys}
-        public = Part(keys, public.sheets)
+        public = Part(keys, public.sheets, public.texts)
         players: dict[str, Share] = {name: partial(_write, public, part) for name, part in own.items()}
         return partial(_write, public, Part({}, [])), players
 
@@ -154,8 +161,9 @@ def _write(public: Part, own: Part, folder: Path) -> Path:
     for sheet in own.sheets:
         sheet.write(folder, private=True)
     lines = [f"{key} = {_toml(value)}\n" for key, value in (public.keys | own.keys).items() if value is not None]
-    with atomic_write(folder / "game.toml") as file:
-        file.write("".join(lines).encode())
+    for name, text in (public.texts | {"game.toml": "".join(lines)}).items():
+        with atomic_write(folder / name) as file:
+            file.write(text.encode())
     return folder / "game.toml"
 
 

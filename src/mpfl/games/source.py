@@ -10,9 +10,15 @@ from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
+from mpfl.methods import auto
+from mpfl.rounds.method import Method
 from mpfl.rounds.result import Result
+from mpfl.solving import solve
 from mpfl.summary import Sheet, Summary
 from mpfl.text import some, suggest
+
+# A start, a checkpoint, a reference and a budget of bits are all about one run of the whole game.
+_IN_PARTS = {"tol", "max_rounds", "seed", "throw", "runner", "progress"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,15 @@ class LoadedGame:
     """What was left out or assumed in reading, for the user to see."""
     inputs: list[Path] = field(default_factory=list)
     """The files that were read, which no output may replace."""
+    solve_in_parts: Callable[..., Result] | None = None
+    """A quicker way to a result of `game`, which takes the options of `mpfl.solve` that `_IN_PARTS` lists."""
+
+    def solve(self, method: Method | None = None, **options: Any) -> Result:
+        """Like `mpfl.solve(game, method, **options)`, but quicker for a game that has independent parts."""
+        given = {name for name, value in options.items() if value is not None}
+        if self.solve_in_parts and method in (None, auto()) and given <= _IN_PARTS:
+            return self.solve_in_parts(**options)
+        return solve(self.game, method, **options)
 
 
 Share = Callable[[Path], Path | str]
@@ -63,6 +78,10 @@ class Source(ABC):
     def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
         """One player's strategy as tables, from its own data alone."""
         return []
+
+    def public_summary(self, result: Result) -> Summary:
+        """A result in the game's own terms, as far as its total and its multipliers tell without any player's data."""
+        return Summary()
 
 
 def require_player(name: str, names: Collection[str]) -> None:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from mpfl.report.wording import shown
 from mpfl.summary import Chart
 from mpfl.text import printable
 
@@ -53,6 +54,10 @@ def draw_chart(chart: Chart) -> bytes:
     """One of a game's own pictures."""
     if chart.kind == "dots":
         return _svg(lambda axes: _dots(axes, chart), height=1.0 + 0.26 * np.clip(len(chart.labels), 8, MAX_TERMS))
+    if chart.kind == "bars":
+        return _svg(lambda axes: _bars(axes, chart), height=0.7 + 0.26 * min(len(chart.labels), MAX_TERMS))
+    if chart.kind == "map":
+        return _svg(lambda axes: _map(axes, chart), height=1.0 + 0.16 * np.clip(len(chart.series), 6, MAX_TERMS * 0.6))
     return _svg(lambda axes: _curves(axes, chart), height=3.2)
 
 
@@ -95,22 +100,52 @@ def _curves(axes: Axes, chart: Chart) -> dict[str, Any]:
     """Each value holds for its whole slot, so the curves are steps."""
     edges, drawn = np.arange(len(chart.labels) + 1), {}
     series = _largest(chart.series) if chart.kind == "stack" else dict(list(chart.series.items())[:MAX_SERIES])
-    floor = np.zeros(len(chart.labels))
+    top, bottom = np.zeros((2, len(chart.labels)))
+    thin = 1 if len(chart.labels) <= 200 else 0.5
     for name, values in series.items():
         if chart.kind == "stack":
+            floor = np.where(values < 0, bottom, top)  # what is negative hangs below the axis
             drawn[name] = axes.stairs(floor + values, edges, baseline=floor, fill=True, alpha=0.65)
-            floor = floor + values
+            top, bottom = top + np.maximum(values, 0), bottom + np.minimum(values, 0)
         else:
-            drawn[name] = axes.stairs(values, edges, baseline=None, linewidth=2)
+            drawn[name] = axes.stairs(values, edges, baseline=None, linewidth=2 * thin)
     if chart.kind == "stack":
         drawn = dict(reversed(drawn.items()))
     for number, (name, values) in enumerate(chart.guides.items()):
         dashes, colour = [("--", "#111111"), ("-", "#cc3311")][number % 2]
         drawn[name] = axes.stairs(values, edges, baseline=None, linewidth=1.3, linestyle=dashes, color=colour)
-    step = -(-len(chart.labels) // 8)
-    axes.set_xticks(edges[:-1:step], list(map(_label, chart.labels[::step])))
-    axes.set(xlim=(0, edges[-1]), ylabel=_label(chart.quantity))
+    _mark_labels(axes, chart)
+    axes.set(ylabel=_label(chart.quantity))
     return drawn
+
+
+def _map(axes: Axes, chart: Chart) -> dict[str, Any]:
+    names, values = list(chart.series), np.array(list(chart.series.values()))
+    extent = (0, len(chart.labels), len(names) - 0.5, -0.5)
+    image = axes.imshow(values, aspect="auto", extent=extent, interpolation="nearest", cmap="viridis")
+    axes.figure.colorbar(image, ax=axes, label=_label(chart.quantity), pad=0.02)
+    step = -(-len(names) // 24)
+    axes.set_yticks(range(0, len(names), step), list(map(_label, names[::step])))
+    axes.grid(False)
+    _mark_labels(axes, chart)
+    return {}
+
+
+def _bars(axes: Axes, chart: Chart) -> dict[str, Any]:
+    values = next(iter(chart.series.values()))[:MAX_TERMS]
+    axes.bar_label(axes.barh(range(len(values)), values, alpha=0.65), list(map(shown, values)), padding=3)
+    axes.set_yticks(range(len(values)), [_label(label, 60) for label in chart.labels[:MAX_TERMS]])
+    first = f" (the first {len(values)} of {len(chart.labels):,})" if len(values) < len(chart.labels) else ""
+    axes.set(ylim=(len(values) - 0.5, -0.5), xlabel=printable(chart.quantity) + first, xmargin=0.1)
+    axes.grid(False, axis="y")
+    return {}
+
+
+def _mark_labels(axes: Axes, chart: Chart) -> None:
+    marked = [place for place, label in enumerate(chart.labels) if label != ""]
+    marked = marked[:: -(-len(marked) // 8) or 1]
+    axes.set_xticks(marked, [_label(chart.labels[place]) for place in marked])
+    axes.set(xlim=(0, len(chart.labels)), xlabel=printable(chart.along))
 
 
 def _largest(series: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -141,6 +176,6 @@ def _dots(axes: Axes, chart: Chart) -> dict[str, Any]:
     return drawn
 
 
-def _label(name: str) -> str:
+def _label(name: str, most: int = 40) -> str:
     name = printable(str(name))
-    return name if len(name) <= 32 else name[:31] + "…"
+    return name if len(name) <= most else name[: most - 1] + "…"

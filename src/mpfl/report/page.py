@@ -4,8 +4,9 @@ import base64
 import json
 import os
 from collections.abc import Sequence
-from importlib import resources
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -45,10 +46,10 @@ def write_report(
         "Up, per player and round": data_size(result.bits_up / player_rounds),
         "Down, per player and round": data_size(result.bits_down / player_rounds),
     }
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"shown": shown, "image": _image}
-    template = environment.from_string(resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
-    page = template.render(
+    _write(
+        "result",
+        Path(path),
+        replace(summary, sheets=summary.sheets or [strategies_sheet(result)]),
         title=title,
         notes=notes,
         result=result,
@@ -56,17 +57,40 @@ def write_report(
         explanation=explanation(result),
         settings=json.dumps(to_json(result.settings), ensure_ascii=False, indent=2),
         succeeded=succeeded(result),
-        headlines=summary.headlines,
-        charts=[(chart.title, draw_chart(chart)) for chart in summary.charts],
-        tables=[
-            (sheet, excerpt(sheet, rows=MAX_ROWS, columns=MAX_COLUMNS))
-            for sheet in summary.sheets or [strategies_sheet(result)]
-        ],
         gains=gains and excerpt(gains, rows=MAX_ROWS, columns=MAX_COLUMNS),
         convergence={along: draw_convergence(result.history, along) for along in ("round", "bits")},
         costs=costs | {name.replace("_", " ").capitalize(): shown(count) for name, count in result.transport.items()},
     )
-    with atomic_write(Path(path)) as file:
+
+
+def write_comparison(
+    path: Path, summary: Summary, *, title: str, failures: Sequence[str], notes: Sequence[str]
+) -> None:
+    """Write several runs side by side: the summary's first table, then its pictures and its other tables."""
+    first, *others = summary.sheets
+    overview = excerpt(first, rows=MAX_ROWS, columns=MAX_COLUMNS)
+    _write(
+        "comparison",
+        path,
+        replace(summary, sheets=others),
+        title=title,
+        notes=notes,
+        failures=failures,
+        overview=overview,
+    )
+
+
+def _write(kind: str, path: Path, summary: Summary, **content: Any) -> None:
+    loader = jinja2.PackageLoader("mpfl.report", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"shown": shown, "image": _image}
+    page = environment.get_template(f"{kind}.html.jinja").render(
+        headlines=summary.headlines,
+        charts=[(chart.title, draw_chart(chart)) for chart in summary.charts],
+        tables=[(sheet, excerpt(sheet, rows=MAX_ROWS, columns=MAX_COLUMNS)) for sheet in summary.sheets],
+        **content,
+    )
+    with atomic_write(path) as file:
         file.write(page.encode())
 
 

@@ -34,7 +34,7 @@ def excerpt(sheet: Sheet, *, rows: int, columns: int) -> Excerpt:
         sheet.title,
         [printable(str(heading)) for heading in sheet.header[:columns]],
         [list(row) for row in zip(*texts, strict=True)],
-        [not isinstance(column[0], str) for column in kept],
+        [not all(isinstance(value, str) for value in column) for column in kept],
         " and ".join(counted(count, noun) for count, noun in hidden if count > 0),
     )
 

@@ -103,4 +103,4 @@ class ChargingFile(GameFile):
             peak = f"the base load alone is {base.max():g} at {HOUR_LABELS[base.argmax()]}"
             raise InputError(f"{self._place}: {peak}, above feeder_limit = {self.feeder_limit:g}.")
         averaged = [f"{self.base_load.path}: the base load is the mean of its {days:,} days."] if days > 1 else []
-        return Feeder(base, self.base_price, self.price_slope, self.feeder_limit), load.notes + averaged
+        return Feeder(base, self.base_price, self.price_slope, self.feeder_limit, load.unit), load.notes + averaged

@@ -20,6 +20,8 @@ class Feeder:
     price_slope: float
     limit: float | None
     """On base load plus the fleet's load, in each hour."""
+    unit: str = ""
+    """Of the load, if its table names one."""
 
     def price(self, fleet_load: np.ndarray | float) -> np.ndarray:
         """Each hour's price."""

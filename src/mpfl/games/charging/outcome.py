@@ -38,8 +38,9 @@ def summarize(vehicles: Vehicles, feeder: Feeder, wear: float, result: Result) -
         Sheet("bills", "Cost by vehicle", ["vehicle", *accounts], [vehicles.names, *accounts.values()]),
         schedule_sheet(vehicles.names, charge),
     ]
+    load = f"load ({feeder.unit})" if feeder.unit else "load"
     charts = [
-        Chart("Load curve", "stack", HOUR_LABELS, {"base load": feeder.base_load, "vehicles": fleet}, "load", guides),
+        Chart("Load curve", "stack", HOUR_LABELS, {"base load": feeder.base_load, "vehicles": fleet}, load, guides),
         Chart("Prices", "lines", HOUR_LABELS, prices, "price"),
     ]
     return Summary(values, {caption: value for _, caption, value in totals}, sheets, charts)
