@@ -235,8 +235,8 @@ class Sets:
             if (wrong := ~(angle <= 1e-7 * sizes * (apart + np.linalg.norm(point - image, axis=1))).all(0)).any():
                 raise InputError(
                     f"player {self.names[self.owners.index[places[wrong.argmax(), 0]]]!r}: its constraint is a "
-                    "function but not a projection: it must return the nearest point of a convex set that is not empty. "
-                    "Write a condition on the strategy as a scipy.optimize.NonlinearConstraint"
+                    "function but not a projection: it must return the nearest point of a convex set that is not "
+                    "empty. Write a condition on the strategy as a scipy.optimize.NonlinearConstraint"
                 )
 
 

@@ -28,6 +28,13 @@ class Step(NamedTuple):
     params: dict[str, Any]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    settings: Hashable
+    """The params, in a form that is equal only for equal operations."""
+
+    def run(self, values: Values) -> Values:
+        inputs = (values[slot] for slot in self.inputs)
+        results = self.primitive.bind(*inputs, **self.primitive.get_bind_params(self.params))
+        return dict(zip(self.outputs, results if self.primitive.multiple_results else [results], strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +69,7 @@ class Program:
         values, needed = dict(known), set(self.outputs)
         for step in self._pending(known):
             if all(slot in values for slot in step.inputs):
-                inputs = (values[slot] for slot in step.inputs)
-                results = step.primitive.bind(*inputs, **step.primitive.get_bind_params(step.params))
-                values.update(zip(step.outputs, results if step.primitive.multiple_results else [results], strict=True))
+                values.update(step.run(values))
             else:
                 needed.update(step.inputs)
         return {slot: value for slot, value in values.items() if slot in needed}

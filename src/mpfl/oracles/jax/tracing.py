@@ -101,8 +101,9 @@ class _Recorder:
                 results: Sequence[int] = self.inline(equation.params["jaxpr"], operands)
             else:
                 results = self._new_slots(len(equation.outvars))
-                self.steps.append(Step(equation.primitive, equation.params, operands, results))
-                self.signature.append((equation.primitive, self._settings(equation), operands))
+                settings = self._settings(equation)
+                self.steps.append(Step(equation.primitive, equation.params, operands, results, settings))
+                self.signature.append((equation.primitive, settings, operands))
                 if equation.primitive.name in ("mul", "integer_pow", "dot_general", "reduce_prod"):
                     self.multiplies_integers |= jax.dtypes.issubdtype(
                         cast(Any, equation.outvars[0].aval).dtype, np.integer
