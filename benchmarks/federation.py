@@ -15,7 +15,7 @@ import numpy as np
 
 import mpfl
 from benchmarks.harness import Target, print_table, report
-from mpfl.rounds.run import Run
+from mpfl.rounds.history import History
 from mpfl.runners.grpc import Authority, request_certificate
 from mpfl.runners.grpc.certificates import COORDINATOR_NAME
 from mpfl.runners.remote.dispatch import compute_inline
@@ -29,13 +29,14 @@ BYTES_UP, BYTES_DOWN = 20, 80  # of that method, for one player
 @contextmanager
 def stopwatch():
     """Collects (rounds so far, time) at each of a run's steps."""
-    laps, record = [], Run._record
+    laps, record = [], History.add
 
-    def timed(run, rows):
-        record(run, rows)
-        laps.append((run.rounds, time.perf_counter()))
+    def timed(history, rows):
+        record(history, rows)
+        if history.rounds:
+            laps.append((history.rounds, time.perf_counter()))
 
-    with mock.patch.object(Run, "_record", timed):
+    with mock.patch.object(History, "add", timed):
         yield laps
 
 

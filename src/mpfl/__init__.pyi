@@ -20,6 +20,8 @@ from .local.estimators import SGD as SGD
 from .local.estimators import SVRG as SVRG
 from .local.estimators import Estimator as Estimator
 from .local.gradient_steps import GradientSteps as GradientSteps
+from .local.hosted import Hosted as Hosted
+from .local.hosted import Work as Work
 from .local.proximal import ProximalResponse as ProximalResponse
 from .messages.compressors import Compressor as Compressor
 from .messages.compressors import Natural as Natural
@@ -27,7 +29,12 @@ from .messages.compressors import Quantize as Quantize
 from .messages.compressors import RandK as RandK
 from .messages.compressors import TopK as TopK
 from .messages.compressors import Uncompressed as Uncompressed
+from .messages.message import Compressed as Compressed
+from .messages.message import PerPlayer as PerPlayer
+from .messages.message import Sliced as Sliced
+from .messages.message import Summed as Summed
 from .messages.minifloat import Minifloat as Minifloat
+from .messages.transform import Transform as Transform
 from .methods import accelerated as accelerated
 from .methods import auto as auto
 from .methods import c_pearl_sgd as c_pearl_sgd
@@ -59,6 +66,8 @@ from .runners.grpc import serve as serve
 from .runners.local import LocalRunner as LocalRunner
 from .runners.ray import RayRunner as RayRunner
 from .server.anderson import Anderson as Anderson
+from .server.strategy import ServerStrategy as ServerStrategy
+from .server.strategy import Setting as Setting
 from .solving import solve as solve
 from .storage.results import load_result as load_result
 from .storage.results import save_result as save_result

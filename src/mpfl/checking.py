@@ -8,10 +8,11 @@ import numpy as np
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.game import Game
+from mpfl.local.check import answers
+from mpfl.local.hosted import Hosted
+from mpfl.local.increments import Increments
 from mpfl.methods import auto
 from mpfl.rounds.result import EquilibriumCheck, Result
-from mpfl.rounds.site import Site
-from mpfl.rounds.stopping import judge
 from mpfl.server.accuracy import DEFAULT_TOL, yardstick
 
 
@@ -43,15 +44,19 @@ def check_equilibrium(
     start = roster.ravel([player.x0 for player in game.players], "x0")
     size = yardstick(float(np.linalg.norm(joint)), float(max(np.linalg.norm(joint), np.linalg.norm(start))))
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        site = Site(roster, auto(samples=1), range(len(roster)), game.players, public_seed=seed, private_seed=seed)
-        site.begin(joint, roster.view.table(joint))
+        prices = np.zeros_like(joint)
         if roster.shared is not None:
             if multipliers is None or np.shape(multipliers) != roster.shared.lower.shape:
                 raise InputError(
                     f"the check needs one multiplier for each of the {len(roster.shared.lower)} shared constraints"
                 )
-            prices = np.asarray(multipliers, dtype=np.float64)
+            multipliers = np.asarray(multipliers, dtype=np.float64)
             rows = roster.shared.on_joint
-            roster.shared.require_complementary(rows @ joint, prices, 100 * tol * size * np.sqrt(rows.power(2).sum(1)))
-            site.state = site.state._replace(tolls=roster.shared.matrix.T @ prices)
-        return judge(roster.names, site.deviations(), size, tol)
+            slack = 100 * tol * size * np.sqrt(rows.power(2).sum(1))
+            roster.shared.require_complementary(rows @ joint, multipliers, slack)
+            prices = roster.shared.matrix.T @ multipliers
+        local, key = auto(samples=1).local, np.uint64(seed)
+        hosted = Hosted(roster, np.arange(len(roster)), game.players, local, [], key, key, joint)
+        others = Increments(hosted).setup.others(joint, roster.view.table(joint))
+        found = answers(hosted, joint, others, prices, size, tol)
+    return EquilibriumCheck(roster.names, found["gains"], found["distances"], found["content"])

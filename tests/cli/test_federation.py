@@ -20,7 +20,7 @@ from mpfl.games import load_roster, load_terms
 from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.grpc.coordinator import Coordinator
 from mpfl.runners.grpc.member import Member
-from mpfl.solving import plan
+from mpfl.runners.planning import plan
 from tests.games.samples import template
 from tests.runners.grpc import processes
 from tests.runners.grpc.federation import Dismissed, Federation

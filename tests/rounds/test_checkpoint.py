@@ -13,7 +13,7 @@ import pytest
 import mpfl
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.site import Site
-from mpfl.solving import plan
+from mpfl.runners.planning import plan
 from mpfl.storage import archive
 from tests.runners.grpc.games import assert_same_run, trio
 
@@ -72,7 +72,7 @@ def test_a_spent_budget_can_be_raised(method, settings, tmp_path):
 
 def test_a_finished_run_is_returned_without_another_round(tmp_path, monkeypatch):
     first = mpfl.solve(trio(), checkpoint=tmp_path)
-    monkeypatch.delattr(Site, "propose")
+    monkeypatch.delattr(Engine, "advance")
     again = mpfl.solve(trio(), checkpoint=tmp_path)
     assert_same_run(again, first)
     np.testing.assert_array_equal(again.check.gains, first.check.gains)
@@ -180,8 +180,8 @@ def test_a_long_run_is_not_silently_begun_again(tmp_path):
 def test_another_format_version_is_refused(tmp_path, monkeypatch):
     mpfl.solve(trio(), TOP_K, tol=None, max_rounds=2, checkpoint=tmp_path)
     assert "version.npy" in zipfile.ZipFile(tmp_path / "checkpoint-000001.npz").namelist()
-    monkeypatch.setattr(archive, "FORMAT_VERSION", 2)
-    with pytest.raises(mpfl.InputError, match="has format version 1, and this mpfl reads version 2"):
+    monkeypatch.setattr(archive, "FORMAT_VERSION", 1)
+    with pytest.raises(mpfl.InputError, match="has format version 2, and this mpfl reads up to version 1"):
         mpfl.solve(trio(), TOP_K, tol=None, checkpoint=tmp_path)
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import mpfl
 from mpfl.runners.local import LocalRunner
-from mpfl.solving import plan
+from mpfl.runners.planning import plan
 from mpfl.storage import archive
 from tests.runners.grpc.federation import Federation
 from tests.runners.grpc.games import assert_same_run, trio
@@ -92,18 +92,18 @@ def test_a_killed_run_leaves_its_folder_free(tmp_path):
 
 
 def test_a_folder_that_is_deleted_while_a_player_waits_is_made_again(tmp_path):
-    shelf = archive.Shelves(tmp_path / "own").of(7)
+    store = archive.PlayerStores(tmp_path / "own").of(7)
     shutil.rmtree(tmp_path / "own")
-    shelf.write(1, {"x": np.ones(2)})
-    np.testing.assert_array_equal(shelf.read(1)["x"], np.ones(2))
+    store.write(1, {"x": np.ones(2)})
+    np.testing.assert_array_equal(store.read(1)["x"], np.ones(2))
 
 
 def test_a_player_keeps_its_last_few_runs_and_touches_nothing_else(tmp_path):
-    shelves = archive.Shelves(tmp_path)
+    stores = archive.PlayerStores(tmp_path)
     (tmp_path / "run-mine-1.npz").touch()
     for time, run in enumerate([8, 1, 7, 2, 6, 3, 5]):
-        shelves.of(run).write(1, {})
+        stores.of(run).write(1, {})
         os.utime(next(tmp_path.glob(f"run-{run:016x}-*")), (time, time))
-        shelves.forget_oldest(run)
-    assert [run for run in range(9) if shelves.of(run).numbers()] == [2, 3, 5, 6, 7]
+        stores.forget_oldest(run)
+    assert [run for run in range(9) if stores.of(run).numbers()] == [2, 3, 5, 6, 7]
     assert (tmp_path / "run-mine-1.npz").exists()

@@ -9,7 +9,7 @@ from scipy.optimize import LinearConstraint
 
 import mpfl
 from benchmarks.known import quadratic_system, solve_system
-from mpfl.runners.local import CompiledEngine
+from mpfl.rounds.compiled import CompiledEngine
 
 METHOD = mpfl.c_pearl_svrg(0.02, 5, 6, mpfl.RandK(2))
 

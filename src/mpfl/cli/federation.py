@@ -72,8 +72,8 @@ def serve(
     from mpfl.rounds.result import Status
     from mpfl.runners.grpc.authority import Authority
     from mpfl.runners.grpc.coordinator import Coordinator
+    from mpfl.runners.planning import plan
     from mpfl.runners.remote.dispatch import compute_inline
-    from mpfl.solving import plan
     from mpfl.storage.archive import Shelf
     from mpfl.storage.results import FILES, load_result, result_destination, write_result
     from mpfl.summary import Summary

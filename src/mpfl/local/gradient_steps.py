@@ -55,7 +55,8 @@ class GradientSteps(LocalWork):
         return group
 
     def propose(self, prepared: Group, situation: Situation, memory: None) -> Proposal:
-        streams = randomness.derive(situation.seed, randomness.Purpose.BATCHES, prepared.index, situation.round)
+        drawn_for = situation.first_round + situation.round
+        streams = randomness.derive(situation.seed, randomness.Purpose.BATCHES, prepared.index, drawn_for)
         target = to_numpy(
             _descend(self, prepared, situation.x, situation.others, streams, np.int64(0) + situation.round)
         )

@@ -56,6 +56,11 @@ class Hosted:
         """Splits a flat vector into a matrix for each group, and joins those again."""
         return self._stacked[1]
 
+    def raise_failure(self) -> None:
+        """Raise what a player's oracle raised inside compiled code."""
+        for group in self.groups if "_stacked" in vars(self) else ():
+            group.raise_failure()
+
     def feasible(self, x: np.ndarray) -> np.ndarray:
         """The nearest point in the players' own sets."""
         if all(group.constraint is None for group in self.groups):

@@ -56,7 +56,7 @@ class ProximalResponse(LocalWork):
             if control.mode is Mode.CALIBRATE:
                 return Proposal(None, np.concatenate([found.stiffness, found.influence], axis=1), memory, calls)
 
-        tolls = np.zeros_like(x) if situation.tolls is None else situation.tolls
+        tolls = np.zeros_like(x) if situation.prices is None else situation.prices
         linear, correction_calls = prepared.correction(x, others)
         note = None
         if control.mode is Mode.OPTIMISTIC:
@@ -69,7 +69,7 @@ class ProximalResponse(LocalWork):
             memory = memory._replace(last_others=others, last_tolls=tolls)
 
         response = Response(prepared, x, others, linear + tolls, control.damping)
-        if control.mode is Mode.RESPOND and situation.tolls is None:
+        if control.mode is Mode.RESPOND and situation.prices is None:
             y, survey = response.solve_and_survey(memory.survey, int(situation.round))
             memory = memory._replace(survey=survey)
         else:  # the prices' steps and the fallback's proof need fixed weights that the server knows

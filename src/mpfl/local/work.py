@@ -48,13 +48,15 @@ class Situation(NamedTuple):
 
     x: Array
     others: Array
-    tolls: Array | None
-    """The shared constraints' price for each coordinate."""
-    scales: tuple[Array, Array] | None
-    """The units that the server proposes for `x` and for `others`, if it does."""
-    control: Control | None
     seed: Array
     round: Array
+    first_round: Array = 0
+    """The rounds of the runs that this one continues. Random numbers are drawn for `first_round + round`."""
+    prices: Array | None = None
+    """The shared constraints' price for each coordinate."""
+    scales: tuple[Array, Array] | None = None
+    """The units that the server proposes for `x` and for `others`, if it does."""
+    control: Control | None = None
 
 
 class Proposal(NamedTuple):
@@ -72,7 +74,7 @@ class LocalWork(Part):
     traceable: ClassVar[bool] = True
     """Whether `propose` can run inside a compiled loop."""
     steerable: ClassVar[bool] = False
-    """Whether it follows a server's `Control` and pays tolls."""
+    """Whether it follows a server's `Control` and pays coordinate prices."""
 
     def prepare(self, group: Group, seed: np.uint64) -> PyTree:
         """What `propose` will be given for this group. Raises `InputError` if the work cannot be done on it."""

@@ -1,6 +1,8 @@
 """What a server may ask of the players, and what it may tell them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +44,9 @@ class PerPlayer:
     finite: bool = True
     counted: bool = True
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PerPlayer) and all(map(np.array_equal, vars(self).values(), vars(other).values()))
+
 
 @dataclass(frozen=True)
 class Compressed:
@@ -72,14 +77,31 @@ class Relayed(NamedTuple):
     Attributes:
         message: The message's name.
         to_everyone: Whether each player receives everyone's, and not only its own, which costs nothing.
+        encoded: The message. A strategy leaves this out, and the run fills it in.
     """
 
     message: str
     to_everyone: bool
+    encoded: Any = None
 
 
 Announcement = dict[str, Any]
 """By name: an array of any shape and type that every player receives, a `Sliced` or a `Relayed`."""
+
+
+def is_float(dtype: Any) -> bool:
+    """Also for bfloat16, which NumPy does not count among its floats."""
+    return np.dtype(dtype).kind not in "biu"
+
+
+def widened(array: Any) -> Any:
+    """Floats as float64, and whole numbers as they are."""
+    return array.astype(np.float64, copy=False) if is_float(array.dtype) else array
+
+
+def added(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The sum of the values of a `Summed` message."""
+    return np.asarray(reduce(np.add, map(widened, arrays)))
 
 
 def offsets(lengths: int | np.ndarray, players: int) -> np.ndarray:

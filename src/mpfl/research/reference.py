@@ -8,7 +8,7 @@ from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.research.operator import Operator
 from mpfl.rounds.result import Result, Status
-from mpfl.solving import solve
+from mpfl.runners.planning import run
 
 _TOL = 1e-10
 _SEED = 2**63  # beyond a sweep's seeds, so that no run shares the reference's draws
@@ -41,7 +41,7 @@ def locate(game: Game, operator: Operator) -> np.ndarray:
         finite = np.isfinite(jacobian).all() and np.isfinite(offset).all()
         if finite and np.linalg.eigvalsh(jacobian + jacobian.T)[0] > NEGLIGIBLE_MONOTONICITY * np.abs(jacobian).max():
             return np.linalg.solve(jacobian, -offset)
-    result = unless_interrupted(solve(game, tol=_TOL, seed=_SEED, throw=False, progress=False))
+    result = unless_interrupted(run(game, tol=_TOL, seed=_SEED, throw=False, progress=False))
     if result.status is Status.SAMPLING_NOISE or (result.check is not None and result.check.passed):
         return game.roster.ravel(result.x)
     raise NoEquilibrium(f"found no equilibrium to measure from: {result.message.rstrip('.')}")

@@ -1,34 +1,30 @@
-"""Repeating the round, wherever the players are."""
+"""All that passes between the server and the players, wherever those are."""
 
+import math
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mpfl.local.deviation import Deviations
-from mpfl.local.work import Control
-from mpfl.rounds.links import Parts
+from mpfl.messages.message import Values
+from mpfl.rounds.round import NORMS, VERDICT, Opening, Proposers, Question, Task, play_round
 from mpfl.rounds.server import Server
 from mpfl.rounds.snapshot import Snapshot
+from mpfl.server.accuracy import yardstick
+
+Rows = dict[str, np.ndarray]
+"""The record of some rounds, by column: `bits_up`, `bits_down`, `oracle_calls`, and what was measured."""
 
 
-class Players(Protocol):
+class Players(Proposers, Protocol):
     """All the players, as the server reaches them. A `Site` that hosts everyone is one, and so is each transport."""
-
-    def opening(self, start: np.ndarray | None) -> np.ndarray: ...
-
-    def begin(self, x: np.ndarray, table: np.ndarray) -> None: ...
-
-    def propose(self, round: int, control: Control | None) -> tuple[Parts, int]: ...
-
-    def commit(self, round: int, control: Control | None, downlink: Parts) -> None: ...
-
-    def strategies(self) -> np.ndarray: ...
-
-    def deviations(self, as_round: bool = False) -> Deviations:
-        """`as_round` tells a transport that these messages count among the result's bits."""
 
     def fingerprints(self) -> np.ndarray:
         """A number for each player that changes when its private knowledge does."""
+
+    def open(self, opening: Opening) -> None: ...
+
+    def report(self) -> Values:
+        """The players' part of the result, as flat arrays in player order."""
 
     def snapshot(self) -> Snapshot:
         """What `restore` needs to put the players back where they are now, between two rounds."""
@@ -36,18 +32,13 @@ class Players(Protocol):
     def restore(self, snapshot: Snapshot) -> None: ...
 
 
-class Rows(NamedTuple):
-    """The record of some rounds, with an entry per round."""
+class Verdict(NamedTuple):
+    """What the server learns from the equilibrium check."""
 
-    bits_up: np.ndarray
-    bits_down: np.ndarray
-    oracle_calls: np.ndarray
-    residual: np.ndarray
-    squared_distance: np.ndarray
-
-    @staticmethod
-    def one(*values: float) -> "Rows":
-        return Rows(*(np.array([value]) for value in values))
+    discontent: int
+    only_by_sampling: bool
+    distance: float
+    """The 2-norm of the discontent players' relative distances from a best response."""
 
 
 class Engine:
@@ -56,12 +47,40 @@ class Engine:
     def __init__(self, server: Server, players: Players) -> None:
         self.server, self.players = server, players
 
+    def open(self, opening: Opening, round: int = 0) -> None:
+        """Begin a strategy, on both sides. The opening exchange is not counted."""
+        server, players = self.server, self.players
+        server.open(opening)
+        players.open(opening)
+        received = players.ask(Question(Task.OPEN, server.strategy.opening(server.roster), round))
+        players.announce(server.begin(received))
+
     def advance(self, round: int, most: int) -> Rows:
-        """Run at least one and at most `most` rounds from `round` on, and none after one that diverges."""
-        server, asked = self.server, self.server.control
-        uplink, calls = self.players.propose(round, asked)
-        downlink = server.combine(round, uplink)
-        self.players.commit(round, server.control, downlink)
-        return Rows.one(
-            *server.bits(asked, server.control), calls, server.gauge.residual, server.gauge.squared_distance
-        )
+        """Run at least one and at most `most` rounds from `round` on, and none after one that ends the run."""
+        server, bits_up = self.server, self.server.bits_up()
+        announcement, calls = play_round(server, self.players, round)
+        row = {"bits_up": bits_up, "bits_down": server.bits_down(announcement), "oracle_calls": calls}
+        readings = server.strategy.readings(server.state) | self.error(round)
+        return {name: np.array([value]) for name, value in (row | readings).items()}
+
+    def error(self, round: int) -> dict[str, float]:
+        """The `squared_distance` from the reference, if there is one."""
+        server, reference = self.server, self.server.opening.reference
+        if reference is None:
+            return {}
+        if (x := server.strategy.strategies(server.state)) is not None:
+            return {"squared_distance": float(((x - reference) ** 2).sum())}
+        return {"squared_distance": float(self._norms(round)["squared_distance"])}
+
+    def check(self, round: int, tol: float) -> Verdict:
+        """Ask each player whether it could do better alone. The exchange is not counted."""
+        server = self.server
+        if (size := server.strategy.size(server.state)) is None:
+            size = math.sqrt(self._norms(round)["squared_size"])
+            size = yardstick(size, max(size, 1.0))
+        answers = self.players.ask(Question(Task.CHECK, VERDICT, round, size, tol))
+        discontent, certainly = answers["discontent"].tolist()
+        return Verdict(discontent, discontent and not certainly, math.sqrt(abs(answers["squared_regret"])))
+
+    def _norms(self, round: int) -> Values:
+        return self.players.ask(Question(Task.MEASURE, NORMS, round))

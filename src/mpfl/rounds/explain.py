@@ -9,8 +9,8 @@ from mpfl.rounds.server import Server
 def explain(
     status: Status, server: Server, x: np.ndarray, history: dict[str, np.ndarray], check: EquilibriumCheck | None
 ) -> str:
-    rounds, roster, pilot = int(history["round"][-1]), server.roster, server.pilot
-    tunable = not server.method.local.steerable
+    rounds, roster = int(history["round"][-1]), server.roster
+    tunable = hasattr(server.method.local, "step_size")
     match status:
         case Status.CONVERGED:
             return f"converged in {rounds:,} rounds"
@@ -18,12 +18,6 @@ def explain(
             return f"ran the whole budget: {rounds:,} rounds"
         case Status.INTERRUPTED:
             return f"interrupted after {rounds:,} rounds"
-        case Status.DIVERGED if pilot is not None and pilot.undefined_at is not None:
-            return (
-                f"diverged at round {rounds:,}: the loss of player {roster.owner(pilot.undefined_at)!r} or its "
-                "gradient is not finite. Start where it is finite, and give the player bounds that keep it so, "
-                "such as 1e-9 in place of 0 under a logarithm"
-            )
         case Status.DIVERGED if tunable:
             return (
                 f"diverged at round {rounds:,}: the strategies grew without bound, or a loss was not finite. "
@@ -36,12 +30,7 @@ def explain(
                 "players who chase each other for ever, and add bounds"
             )
         case Status.INFEASIBLE:
-            assert roster.shared is not None
-            violation = np.abs(roster.shared.violation(roster.shared.on_joint @ x))
-            return (
-                "the shared constraints are infeasible: no strategies in the players' own sets meet them all. "
-                f"Row {violation.argmax()} is missed by {violation.max():.3g}, however high its price"
-            )
+            return "the shared constraints are infeasible: no strategies in the players' own sets meet them all"
         case Status.SAMPLING_NOISE if check is not None:
             return (
                 f"solved the game of the drawn samples, but with fresh samples a best response lies "

@@ -11,8 +11,13 @@ from mpfl.arrays import Part
 from mpfl.errors import InputError
 from mpfl.game.roster import Roster
 from mpfl.local.work import LocalWork
+from mpfl.messages.codec import channel_of
 from mpfl.messages.compressors import Compressor, Uncompressed
+from mpfl.messages.transform import Transform
 from mpfl.server.anderson import Anderson
+from mpfl.server.piloted import Piloted
+from mpfl.server.relay import Relay
+from mpfl.server.strategy import ServerStrategy
 
 Compressors = Compressor | Sequence[Compressor] | Mapping[str, Compressor]
 """One compressor for all, one per player in player order, or one per player by name."""
@@ -24,38 +29,59 @@ class Method(Part):
     Attributes:
         local: What each player does between messages.
         compressor: How it encodes the result.
-        server: `Anderson()` to accelerate, or `None` to relay the messages as the paper does.
+        server: A `ServerStrategy` such as `Anderson()`, or `None` to relay the messages as the paper does.
         shares_strategy: Send the new strategy itself, and not the increment.
         name: What results and plots call it.
+        transforms: What happens, in this order, to every value before it leaves its player.
     """
 
     local: LocalWork
     compressor: Compressors = dataclasses.field(default_factory=Uncompressed)
-    server: Anderson | None = None
+    server: ServerStrategy | Anderson | None = None
     shares_strategy: bool = False
     name: str = eqx.field(default="custom", static=True)
+    transforms: Sequence[Transform] = ()
 
     def __check_init__(self) -> None:
         for compressor in self._compressors():
             if not isinstance(compressor, Compressor):
                 raise InputError(f"a compressor must be a Compressor such as RandK(k), not {compressor!r}")
+        if not isinstance(self.server, ServerStrategy | Anderson | None):
+            raise InputError(f"the server must be None or a ServerStrategy such as Anderson(), not {self.server!r}")
+        if not isinstance(self.transforms, Sequence) or not all(isinstance(t, Transform) for t in self.transforms):
+            raise InputError(f"transforms must be a list of Transforms, not {self.transforms!r}")
         if self.server is not None and self.shares_strategy:
             raise InputError("a method that sends strategies, and not increments, cannot be accelerated")
 
     @property
     def traceable(self) -> bool:
         """Whether whole rounds can run inside a compiled loop."""
-        return self.server is None and self.local.traceable and all(each.traceable for each in self._compressors())
+        parts = self.local, *self._compressors()
+        return self.server is None and not self.transforms and all(each.traceable for each in parts)
 
     @property
     def wants_theory_step(self) -> bool:
         """Whether the step size is still to be worked out from the game."""
         return isinstance(getattr(self.local, "step_size", None), str)
 
-    def compressors_for(self, roster: Roster) -> list[Compressor]:
-        """Each player's compressor, in player order."""
+    def strategy(self, roster: Roster, stage: Sequence[str] = ()) -> ServerStrategy:
+        """The server strategy, or the one that these successors lead to."""
+        strategy = self.server
+        if strategy is None:
+            channel = channel_of(roster, self.compressors_for(roster), np.arange(len(roster)))
+            strategy = Relay(channel, self.shares_strategy)
+        elif not isinstance(strategy, ServerStrategy):
+            strategy = Piloted(strategy, self.local.steerable)
+        for name in stage:
+            if name not in strategy.successors():
+                raise InputError(f"{type(strategy).__name__} has no successor {name!r}")
+            strategy = strategy.successors()[name]
+        return strategy
+
+    def compressors_for(self, roster: Roster) -> Compressor | list[Compressor]:
+        """The one compressor of all players, or each one's in player order."""
         if isinstance(self.compressor, Compressor):
-            return [self.compressor] * len(roster)
+            return self.compressor
         if isinstance(self.compressor, Mapping):
             if odd := set(roster.names).symmetric_difference(self.compressor):
                 raise InputError(f"the compressors and the players differ in the name {min(odd)!r}")
@@ -66,7 +92,8 @@ class Method(Part):
 
     def describe(self) -> dict[str, Any]:
         """The name and every setting, as JSON values."""
-        return {key: value for key, value in _describe(self).items() if key != "kind"}
+        unsaid = ("kind",) if self.transforms else ("kind", "transforms")
+        return {key: value for key, value in _describe(self).items() if key not in unsaid}
 
     def _compressors(self) -> list[Any]:
         if isinstance(self.compressor, Mapping):
@@ -75,9 +102,9 @@ class Method(Part):
 
 
 def _describe(part: Any) -> Any:
-    if isinstance(part, eqx.Module):
-        settings = {field.name: _describe(getattr(part, field.name)) for field in dataclasses.fields(part)}
-        return {"kind": type(part).__name__} | settings
+    if dataclasses.is_dataclass(part) or isinstance(part, ServerStrategy | Transform):
+        names = [field.name for field in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else vars(part)
+        return {"kind": type(part).__name__} | {name: _describe(getattr(part, name)) for name in names}
     if isinstance(part, Mapping):
         return {name: _describe(value) for name, value in part.items()}
     if isinstance(part, list | tuple):

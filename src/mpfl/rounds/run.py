@@ -1,26 +1,21 @@
-"""A whole solve: budgets, the history, the verdict."""
+"""A whole solve: budgets, the verdict, the result."""
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from itertools import count
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from mpfl.errors import InputError
-from mpfl.local.work import Control, Mode
-from mpfl.rounds.engine import Engine, Rows
+from mpfl.rounds.engine import Engine
 from mpfl.rounds.explain import explain
-from mpfl.rounds.links import CONTROL_BYTES
-from mpfl.rounds.result import EquilibriumCheck, Result, Status
-from mpfl.rounds.snapshot import Snapshot, nest, part
-from mpfl.rounds.stopping import Windows, judge
-from mpfl.server.accuracy import yardstick
-from mpfl.server.lookout import Trouble
-
-CHECK_BYTES = 9
-"""A player's answer to the equilibrium check: its gain and distance as float32, and a flag."""
+from mpfl.rounds.history import History
+from mpfl.rounds.result import EquilibriumCheck, Result
+from mpfl.rounds.round import Opening, play_round
+from mpfl.status import Status
 
 
 @dataclass(frozen=True)
@@ -43,15 +38,31 @@ class Limits:
 class Run:
     """Drives an engine whose server and players have begun, until there is a verdict."""
 
-    def __init__(self, engine: Engine, limits: Limits) -> None:
-        self.engine, self.server, self.limits = engine, engine.server, limits
-        self.rounds = self.bits = 0
-        self.rows = [Rows.one(0, 0, 0, 1.0, self.server.gauge.squared_distance)]
-        self.windows = Windows(self._shortest_window(), self.server.state.x)
-        self.failed_distance = math.inf
-        """The worst player's distance from a best response when the check last failed."""
-        self.check: EquilibriumCheck | None = None
+    def __init__(self, engine: Engine, limits: Limits, history: History) -> None:
+        self.engine, self.server, self.limits, self.history = engine, engine.server, limits, history
         self.status: Status | None = None
+        self._checked = False
+        """Whether the players have answered the check at the current point."""
+
+    @staticmethod
+    def begin(engine: Engine, limits: Limits, opening: Opening) -> "Run":
+        engine.open(opening)
+        return Run(engine, limits, History.at_start(engine.error(0)))
+
+    @property
+    def rounds(self) -> int:
+        return self.history.rounds
+
+    @property
+    def residual(self) -> float:
+        return self.history.latest().get("residual", math.nan)
+
+    @property
+    def fraction_done(self) -> float:
+        """Of the budget or of the digits wanted, whichever is further along."""
+        limits, residual = self.limits, self.residual
+        digits = math.log(residual) / math.log(limits.tol / 100) if limits.tol and 0 < residual < 1 else 0.0
+        return min(1.0, max(digits, self.rounds / limits.max_rounds, self.history.bits / (limits.max_bits or math.inf)))
 
     def finish(
         self, settings: dict[str, Any], between: Callable[["Run"], bool], keep: Callable[["Run"], None] | None = None
@@ -59,159 +70,88 @@ class Run:
         """Run to the end.
 
         `between` is called after each stretch of rounds, and returns whether to go on. `keep` is called wherever a
-        snapshot may be taken: after each stretch, the last one too.
+        snapshot may be taken: after each stretch, the last one too. A snapshot holds no verdict, since the state that
+        led to one leads to it again.
         """
         with np.errstate(all="ignore"):  # non-finite values are part of how a run is judged
+            self.status = self._verdict()
             while self.status is None:
                 self.status = self._step()
                 if self.status is None and not between(self):
                     self.status = Status.INTERRUPTED
                 if keep is not None:
                     keep(self)
-            checkable = self.server.pilot is None or not self.server.pilot.is_forecasting
-            if self.status in (Status.BUDGET_SPENT, Status.STALLED) and self.limits.tol is not None and checkable:
-                self._check(self.limits.tol)
-        return self._result(self.status, settings)
-
-    def snapshot(self) -> Snapshot:
-        """All but the server's and the players' state. A budget's end or a Ctrl-C is no verdict, and is not kept."""
-        self.rows = [self._all_rows()]
-        paused = self.status in (Status.BUDGET_SPENT, Status.COMPLETED, Status.INTERRUPTED)
-        check = {} if self.check is None else asdict(self.check) | {"names": None}
-        return {
-            **nest("rows", self.rows[0]._asdict()),
-            **nest("windows", asdict(self.windows)),
-            **nest("check", check),
-            **nest("verdict", {"failed_distance": self.failed_distance, "status": None if paused else self.status}),
-        }
-
-    def restore(self, snapshot: Snapshot) -> None:
-        """The inverse of `snapshot`."""
-        self.rows, self.rounds, self.bits = [], -1, 0  # the first row is the start's
-        self._record(Rows(**part(snapshot, "rows")))
-        windows: dict[str, Any] = part(snapshot, "windows")
-        self.windows = Windows(**{name: value if value.ndim else value.item() for name, value in windows.items()})
-        check, verdict = part(snapshot, "check"), part(snapshot, "verdict")
-        self.check = EquilibriumCheck(self.server.roster.names, **check) if check else None
-        self.failed_distance = float(verdict["failed_distance"])
-        self.status = Status(verdict["status"].item()) if "status" in verdict else None
-
-    @property
-    def fraction_done(self) -> float:
-        """Of the budget or of the digits wanted, whichever is further along."""
-        tol, residual = self.limits.tol, max(float(self.server.gauge.residual), 1e-300)
-        digits = 0.0 if tol is None else math.log(residual) / math.log(tol / 100)
-        return min(
-            1.0, max(digits, self.rounds / self.limits.max_rounds, self.bits / (self.limits.max_bits or math.inf))
-        )
+            if self.limits.tol is not None and self.status in (Status.BUDGET_SPENT, Status.STALLED):
+                self.status = self._close(self.status, self.limits.tol)
+            return self._result(self.status, settings)
 
     def _step(self) -> Status | None:
-        server, pilot, tol = self.server, self.server.pilot, self.limits.tol
         most = self._affordable_rounds()
         if most <= 0:
-            return Status.COMPLETED if tol is None else Status.BUDGET_SPENT
-        watching = tol is not None and pilot is None
-        self._record(
-            self.engine.advance(self.rounds, min(most, self.windows.closes - self.rounds) if watching else most)
-        )
+            return Status.COMPLETED if self.limits.tol is None else Status.BUDGET_SPENT
+        self.history.add(self.engine.advance(self.rounds, most))
+        self._checked = False
+        return self._verdict()
 
-        trouble = None if pilot is None else pilot.trouble
-        if server.gauge.diverged or trouble is Trouble.DIVERGED:
-            return Status.DIVERGED
-        if trouble is Trouble.INFEASIBLE:
-            return Status.INFEASIBLE
+    def _verdict(self) -> Status | None:
+        """The strategy's, except that it is for the players to say whether a point is an equilibrium."""
+        server, tol = self.server, self.limits.tol
+        while (successor := server.strategy.hand_over(server.state)) is not None:
+            opening = server.opening._replace(stage=(*server.opening.stage, successor), handed_over=True)
+            self.engine.open(opening, self.rounds)
+        status = server.strategy.terminate(server.state)
+        if status is not Status.CONVERGED or server.strategy.checks_itself:
+            return status
         if tol is None:
             return None
-        if pilot is not None:
-            settled = pilot.settled
-        elif self.rounds == self.windows.closes or self._affordable_rounds() <= 0:
-            settled = self.windows.close(self.rounds, server.state.x, server.gauge.peak) <= tol
-        else:
-            settled = False
-        if settled:
-            return self._verdict(tol)
-        return Status.STALLED if trouble is Trouble.STALLED else None
-
-    def _verdict(self, tol: float) -> Status | None:
-        """The iteration has settled. Whether that is an equilibrium is for the players to say."""
-        check, sampled = self._check(tol)
-        if check.passed:
+        verdict, self._checked = self.engine.check(self.rounds, tol), True
+        if not verdict.discontent:
             return Status.CONVERGED
-        pilot, worst = self.server.pilot, check.distances[~check.content].max()
-        if pilot is not None and sampled[~check.content].all():
+        if verdict.only_by_sampling and server.method.server is not None:
             return Status.SAMPLING_NOISE
-        if pilot is None or not pilot.has_forecast:
-            if worst > self.failed_distance / 2 or worst == math.inf:
-                return Status.NOT_BEST_RESPONSE
-            self.failed_distance = worst
-        self.check = None
-        if pilot is not None:
-            pilot.try_again()
-        return None
+        return None if server.retry(verdict.distance) else Status.NOT_BEST_RESPONSE
 
-    def _check(self, tol: float) -> tuple[EquilibriumCheck, np.ndarray]:
-        server = self.server
-        # The paper counts only its own messages. For our methods the check is a round like any other.
-        as_round = server.pilot is not None and 0 < self.rounds < self.limits.max_rounds
-        deviations = self.engine.players.deviations(as_round)
-        size = yardstick(float(np.linalg.norm(server.state.x)), float(server.gauge.peak))
-        self.check = judge(server.roster.names, deviations, size, tol)
-        if as_round:
-            self._record(Rows.one(*self._check_bits(), 0, server.gauge.residual, server.gauge.squared_distance))
-        return self.check, deviations.sampled
-
-    def _check_bits(self) -> tuple[int, int]:
-        players = len(self.server.roster)
-        return 8 * CHECK_BYTES * players, 8 * CONTROL_BYTES * players
+    def _close(self, status: Status, tol: float) -> Status:
+        """The last check of a run that has no other verdict."""
+        server, players = self.server, self.engine.players
+        if status is Status.BUDGET_SPENT and (announcement := server.close()) is not None:
+            players.announce(announcement)
+            for round in count(self.rounds):
+                if server.strategy.terminate(server.state) is not None:
+                    break
+                play_round(server, players, round, counted=False)
+            if (verdict := self._verdict()) not in (None, Status.STALLED):
+                return verdict or status
+        if not (server.strategy.checks_itself or self._checked):
+            self.engine.check(self.rounds, tol)
+        return status
 
     def _affordable_rounds(self) -> int:
         server, limits = self.server, self.limits
-        rounds, bits, answered = int(limits.max_rounds) - self.rounds, limits.max_bits, None
-        if server.pilot is not None:
-            answered = Control(Mode.CALIBRATE, step_bits=32)  # the dearest answer that the server could give
-            if limits.tol is not None:
-                rounds, bits = rounds - 1, None if bits is None else bits - sum(self._check_bits())
-        if bits is None:
+        rounds = int(limits.max_rounds) - self.rounds
+        if limits.max_bits is None:
             return rounds
-        return min(rounds, int((bits - self.bits) // sum(server.bits(server.control, answered))))
-
-    def _shortest_window(self) -> int:
-        """Long enough for a sparsifier to have sent most coordinates."""
-        channel = self.server.links.increments
-        cohorts = zip(channel.compressors, channel.partition.widths, strict=True)
-        return math.ceil(8 * (1 + max(compressor.omega(width) or 0.0 for compressor, width in cohorts)))
-
-    def _record(self, rows: Rows) -> None:
-        self.rows.append(rows)
-        self.rounds += len(rows.residual)
-        self.bits += int(rows.bits_up.sum() + rows.bits_down.sum())
-
-    def _all_rows(self) -> Rows:
-        return Rows(*map(np.concatenate, zip(*self.rows, strict=True)))
+        down = server.strategy.most_bits_down(server.state) or self.history.most_bits_down
+        return min(rounds, int((limits.max_bits - self.history.bits) // max(1, server.bits_up() + down)))
 
     def _result(self, status: Status, settings: dict[str, Any]) -> Result:
-        server, rows = self.server, self._all_rows()
-        rows.residual[0] = rows.residual[min(1, self.rounds)]  # the first round's increments were made at the start
-        history = {
-            "round": np.arange(self.rounds + 1),
-            "bits": np.cumsum(rows.bits_up + rows.bits_down),
-            "oracle_calls": np.cumsum(rows.oracle_calls),
-            "residual": rows.residual,
-        }
-        if server.reference is not None:
-            history["error"] = rows.squared_distance / (rows.squared_distance[0] or 1.0)
-        x = self.engine.players.strategies()
+        server, roster, report = self.server, self.server.roster, self.engine.players.report()
+        rows, history, check = self.history.rows(), self.history.columns(), None
+        if "content" in report and status not in (Status.DIVERGED, Status.INTERRUPTED, Status.COMPLETED):
+            check = EquilibriumCheck(roster.names, report["gains"], report["distances"], report["content"] != 0)
+        message = server.strategy.explain(server.state, status, report)
+        first_round = server.opening.first_round
         return Result(
-            x=server.roster.unravel(x),
-            names=server.roster.names,
+            x=roster.unravel(report["x"]),
+            names=roster.names,
             status=status,
-            message=explain(status, server, x, history, self.check),
+            message=message or explain(status, server, report["x"], history, check),
             rounds=self.rounds,
-            bits_up=int(rows.bits_up.sum()),
-            bits_down=int(rows.bits_down.sum()),
+            bits_up=int(rows["bits_up"].sum()),
+            bits_down=int(rows["bits_down"].sum()),
             oracle_calls=int(history["oracle_calls"][-1]),
-            multipliers=np.zeros(0) if server.pilot is None else server.pilot.multipliers(),
             history=history,
-            check=self.check,
-            settings=settings,
+            check=check,
+            settings=settings | ({"first_round": first_round} if first_round else {}),
+            **{"multipliers": np.zeros(0)} | server.strategy.outcome(server.state),
         )

@@ -1,125 +1,132 @@
-"""The server's half of each round, and what it measures on the way."""
+"""The server's half of each round: a strategy, its state, and the decoding and counting around it."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Mapping
+from copy import copy
+from functools import cached_property, partial
+from typing import Any
 
-import jax
 import numpy as np
 
-from mpfl.arrays import Array, compile_with, namespace
+from mpfl.arrays import Array, compile_with
+from mpfl.errors import InputError
 from mpfl.game.roster import Roster
-from mpfl.local.work import Control
-from mpfl.rounds.links import Links, Parts
+from mpfl.messages.channel import Channel
+from mpfl.messages.codec import Codec, channel_of
+from mpfl.messages.message import Announcement, Compressed, Message, Relayed, Sliced, Summed, Values
 from mpfl.rounds.method import Method
-from mpfl.rounds.round import ServerSetup, ServerState, combine
+from mpfl.rounds.round import Opening
 from mpfl.rounds.snapshot import Snapshot, nest, part
-from mpfl.server.pilot import Pilot
-
-_DIVERGENT_GROWTH = 1e15
-
-
-class Gauge(NamedTuple):
-    """What the server has measured so far."""
-
-    peak: Array
-    """The largest ‖x‖ of the run."""
-    limit: Array
-    """The size beyond which the run has diverged. It is 0 until something has moved."""
-    residual: Array
-    """The length of the last increments, relative to `peak`."""
-    squared_distance: Array
-    """From the reference, if there is one."""
-    diverged: Array
-
-
-def combine_and_gauge(
-    setup: ServerSetup,
-    reference: Array | None,
-    state: ServerState,
-    gauge: Gauge,
-    uplink: Parts,
-    round: Array,
-    pilot: Pilot | None = None,
-) -> tuple[ServerState, Gauge, Parts]:
-    """`combine`, with the readings that the history and the stopping rule need."""
-    state, downlink, increments = combine(setup, state, uplink, round, pilot)
-    xp = namespace(state.x)
-    size = xp.linalg.norm(state.x)
-    gauge = gauge._replace(peak=xp.maximum(gauge.peak, size), squared_distance=_squared_distance(state.x, reference))
-    if increments is not None:
-        length = xp.linalg.norm(increments)
-        limit = xp.where((gauge.limit == 0) & (length > 0), _DIVERGENT_GROWTH * (gauge.peak + length), gauge.limit)
-        residual = xp.where(length == 0, 0.0, length / xp.maximum(gauge.peak, length))
-        # A pilot retreats from points at which a loss is not finite, and judges divergence itself.
-        diverged = (pilot is None) & (~xp.isfinite(length) | ((length > 0) & (size > limit)))
-        gauge = gauge._replace(limit=limit, residual=xp.where(xp.isfinite(length), residual, 1.0), diverged=diverged)
-    return state, gauge, downlink
-
-
-def _squared_distance(x: Array, reference: Array | None) -> Array:
-    return np.float64(0.0) if reference is None else ((x - reference) ** 2).sum()
+from mpfl.server.strategy import Setting, State
 
 
 class Server:
     """Knows the roster and the method, and learns nothing else but messages. Use it with float64 enabled."""
 
-    state: ServerState
-    gauge: Gauge
-    pilot: Pilot | None
+    state: State
 
-    def __init__(
-        self, roster: Roster, method: Method, *, seed: int, tol: float | None, reference: np.ndarray | None
-    ) -> None:
-        self.roster, self.method, self.reference, self._tol = roster, method, reference, tol
-        self.links = Links(roster, method, np.arange(len(roster)))
-        self.setup = ServerSetup(self.links, method.shares_strategy, np.uint64(seed))
-        bind: Callable[..., Any] = compile_with if method.traceable else partial
-        self._combine = bind(combine_and_gauge, self.setup, reference)
-        self._last: tuple[ServerState | None, Any] = None, None
-        self._bits: dict[tuple[Control | None, ...], tuple[int, int]] = {}
+    def __init__(self, roster: Roster, method: Method, *, seed: int, tol: float | None) -> None:
+        self.roster, self.method, self.seed, self.tol = roster, method, seed, tol
+        self.open(Opening())
+        if roster.shared is not None and not self.strategy.honours_shared:
+            raise InputError(f"method {method.name} cannot honour shared constraints: use the default method")
 
-    def begin(self, x: np.ndarray) -> np.ndarray:
-        """Start from the joint strategy `x`. Returns the view's table, which the players need to begin."""
-        table = self.roster.view.table(x)
-        self.state = ServerState(x, table, np.zeros_like(x) if self.links.priced else None)
-        distance = _squared_distance(x, self.reference)
-        self.gauge = Gauge(np.linalg.norm(x), np.float64(0.0), np.float64(1.0), distance, np.False_)
-        server = self.method.server
-        self.pilot = None if server is None else Pilot(server, self.roster, self.method.local.steerable, self._tol, x)
-        return table
+    @cached_property
+    def channel(self) -> Channel:
+        """For `Compressed` messages."""
+        return channel_of(self.roster, self.method.compressors_for(self.roster), np.arange(len(self.roster)))
 
     @property
-    def control(self) -> Control | None:
-        """What the players are to do next."""
-        return None if self.pilot is None else self.pilot.control
+    def codec(self) -> Codec:
+        return Codec(self.channel, self.channel, np.uint64(self.seed), np.int64(self.opening.first_round))
 
-    def combine(self, round: int, uplink: Parts) -> Parts:
-        """Take a round's uplink and return its downlink, which goes out behind the new `control`."""
-        fetched, unfetched = self._last
-        # Compiled code takes its own outputs back faster than their copies.
-        carried = unfetched if fetched is self.state else (self.state, self.gauge)
-        outcome = self._combine(*carried, uplink, np.int64(round), self.pilot)
-        self.state, self.gauge, downlink = jax.tree.map(np.asarray, outcome)
-        self._last = self.state, outcome[:2]
-        return downlink
+    def open(self, opening: Opening) -> None:
+        """Turn to the strategy that `opening` names."""
+        self.opening, self.strategy = opening, copy(self.method.strategy(self.roster, opening.stage))
+        self._decode: Callable[..., Array] | None = None
+
+    def begin(self, received: Values) -> Announcement:
+        """Take the players' answers to the strategy's opening."""
+        started = self.opening.start is not None or bool(self.opening.stage)
+        setting = Setting(self.roster, self.tol, self.seed, started, received)
+        object.__setattr__(self.strategy, "setting", setting)  # which may be a frozen dataclass
+        self.state, announcement = self.strategy.init(setting)
+        return announcement
+
+    def messages(self) -> Mapping[str, Message]:
+        return self.strategy.messages(self.state)
+
+    def decode(self, encoded: Any, round: int) -> np.ndarray:
+        """The vectors that a `Compressed` message stands for."""
+        if self._decode is None:
+            traceable = all(each.traceable for each in self.channel.compressors)
+            bind: Callable[..., Any] = compile_with if traceable else partial
+            self._decode = bind(Codec.decode, self.codec)
+        return np.asarray(self._decode(encoded, np.int64(round)))
+
+    def combine(self, uplink: Values, round: int) -> Announcement:
+        """Take a round's messages, and answer them."""
+        received = {
+            name: self.decode(uplink[name], round) if isinstance(message, Compressed) else uplink[name]
+            for name, message in self.messages().items()
+        }
+        self.state, announcement = self.strategy.step(self.state, received)
+        return relaying(announcement, uplink)
+
+    def close(self) -> Announcement | None:
+        """Let the strategy begin its last check, if it has one."""
+        if (closing := self.strategy.closing(self.state)) is None:
+            return None
+        self.state, announcement = closing
+        return announcement
+
+    def retry(self, distance: float) -> bool:
+        """Tell the strategy that the check failed. Returns whether it goes on."""
+        if (state := self.strategy.retry(self.state, distance)) is not None:
+            self.state = state
+        return state is not None
 
     def snapshot(self) -> Snapshot:
         """The state between two rounds."""
-        pilot = {} if self.pilot is None else self.pilot.snapshot()
-        return nest("state", self.state._asdict()) | nest("gauge", self.gauge._asdict()) | nest("pilot", pilot)
+        return {"version": np.array(self.strategy.version), **nest("state", self.strategy.save(self.state))}
 
     def restore(self, snapshot: Snapshot) -> None:
-        """The inverse of `snapshot`."""
-        saved = part(snapshot, "state")
-        self.begin(saved["x"])
-        self.state = ServerState(saved["x"], saved["table"], saved.get("tolls"))
-        self.gauge = Gauge(**part(snapshot, "gauge"))
-        if self.pilot is not None:
-            self.pilot.restore(part(snapshot, "pilot"))
+        """The inverse of `snapshot`, after the opening."""
+        self.state = self.strategy.restore(part(snapshot, "state"), int(snapshot["version"]))
 
-    def bits(self, asked: Control | None, answered: Control | None) -> tuple[int, int]:
-        """The bits up and down of a round that begins with one control and ends with another."""
-        if (asked, answered) not in self._bits:
-            self._bits[asked, answered] = self.links.bits_up(asked), self.links.bits_down(answered)
-        return self._bits[asked, answered]
+    def bits_up(self) -> int:
+        """Of the next round, over all players."""
+        total, players = 0, len(self.roster)
+        for message in self.messages().values():
+            if isinstance(message, Compressed):
+                total += self._compressed_bytes
+            elif message.counted:
+                each = math.prod(message.shape) if isinstance(message, Summed) else message.lengths
+                total += int(each.sum() if isinstance(each, np.ndarray) else each * players) * _itemsize(message.dtype)
+        return 8 * total
+
+    def bits_down(self, announcement: Announcement) -> int:
+        """The sum over players of what each one receives."""
+        total, players = 0, len(self.roster)
+        for entry in announcement.values():
+            if isinstance(entry, Relayed):
+                total += self._compressed_bytes * (players - 1) * entry.to_everyone
+            else:
+                total += entry.values.nbytes if isinstance(entry, Sliced) else np.asarray(entry).nbytes * players
+        return 8 * total
+
+    @cached_property
+    def _compressed_bytes(self) -> int:
+        return self.channel.total_bytes
+
+
+def relaying(announcement: Announcement, uplink: Values) -> Announcement:
+    """The announcement, with the messages that it passes on filled in."""
+    return {
+        name: entry._replace(encoded=uplink[entry.message]) if isinstance(entry, Relayed) else entry
+        for name, entry in announcement.items()
+    }
+
+
+def _itemsize(dtype: str) -> int:
+    return np.dtype(dtype).itemsize

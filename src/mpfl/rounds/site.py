@@ -1,41 +1,58 @@
 """The players hosted in one process: all of them locally, one in a federation, a share of them on a cluster."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
 
-import jax
 import numpy as np
 
-from mpfl.arrays import Array, compile_with, to_numpy
-from mpfl.errors import InputError
+from mpfl import hashing
+from mpfl.errors import InputError, MpflError
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
-from mpfl.local.deviation import Deviations, find_deviations
-from mpfl.local.work import Control
-from mpfl.oracles.jax.group import Group
-from mpfl.oracles.jax.stacking import build_groups
+from mpfl.local.hosted import Hosted, Work
+from mpfl.messages.channel import Channel
+from mpfl.messages.codec import Codec, channel_of
+from mpfl.messages.message import (
+    Announcement,
+    Compressed,
+    Message,
+    PerPlayer,
+    Relayed,
+    Sliced,
+    Summed,
+    Values,
+    added,
+    is_float,
+    offsets,
+    widened,
+)
 from mpfl.rounds.fingerprint import fingerprints
-from mpfl.rounds.links import Links, Parts
 from mpfl.rounds.method import Method
-from mpfl.rounds.round import SiteSetup, SiteState, commit, propose
-from mpfl.rounds.snapshot import Snapshot, nest, part
+from mpfl.rounds.round import Opening, Question, Task
+from mpfl.rounds.snapshot import Snapshot, nest
+
+
+class Drifted(MpflError):
+    """The site's replica differs from the server's."""
 
 
 class Site:
-    """Runs the players' half of each round. Use it with float64 enabled, in every thread.
+    """Runs the players' half of each round, and alone writes their state. Use it with float64 enabled, in every thread.
+
+    Every value that leaves it has passed through the method's transforms. Lengths in messages and announcements are
+    those of the hosted players.
 
     Args:
         roster: The whole game's public description.
         method: The method, which all sites and the server must agree on.
-        indices: The places in the roster of the players hosted here, in increasing order.
+        indices: The places in the roster of the players hosted here, which follow each other.
         players: Those players.
         public_seed: The seed of the compressors, which everyone shares.
-        private_seed: The seed of these players' sampling, which nobody else needs.
+        private_seed: The seed of these players' sampling and transforms, which nobody else needs.
     """
-
-    state: SiteState
-    """All that changes from round to round, as a pytree of arrays. `begin` sets it."""
 
     def __init__(
         self,
@@ -47,140 +64,180 @@ class Site:
         public_seed: int,
         private_seed: int,
     ) -> None:
-        self.roster, self.method, hosted = roster, method, np.asarray(indices)
-        links = Links(roster, method, hosted)
-        groups, grouping = build_groups(roster, indices, players)
-        self._groups: list[Group] = jax.device_put(groups)
-        self._x0 = np.concatenate(
-            [roster.shapes[i].ravel(player.x0) for i, player in zip(indices, players, strict=True)]
-        )
-        self._coordinates = roster.coordinates(hosted)
+        self.roster, self.method, self.indices = roster, method, np.asarray(indices)
+        self._sizes = roster.sizes[self.indices]
+        self._x0 = np.concatenate([roster.shapes[i].ravel(each.x0) for i, each in zip(indices, players, strict=True)])
         if not np.isfinite(self._x0).all():
-            raise InputError(
-                f"player {roster.owner(self._coordinates[np.isfinite(self._x0).argmin()])!r}: x0 is not finite"
-            )
+            owner = roster.owner(roster.starts[indices[0]] + np.isfinite(self._x0).argmin())
+            raise InputError(f"player {owner!r}: x0 is not finite")
+        seeds = np.uint64(public_seed), np.uint64(private_seed)
+        whole = Hosted(roster, self.indices, players, method.local, method.compressors_for(roster), *seeds, self._x0)
+        self._parts = [whole]
+        """A transform acts on one player's value, so under transforms each player works alone."""
+        if method.transforms:
+            self._parts = [replace(whole, indices=self.indices[[i]], players=[each]) for i, each in enumerate(players)]
+        self._works: list[Work] = []
+        self._answers: list[Values] = []
+        self._round = 0
 
-        prepared = []
-        for group in self._groups:
-            try:
-                prepared.append(method.local.prepare(group, np.uint64(private_seed)))
-            except InputError as error:
-                raise InputError(f"player {roster.names[group.index[0]]!r}: {error}") from None
+    def reseeded(self, method: Method, seed: int) -> Self:
+        """A site for a run that differs only in the numbers of its local work, and in its seed. It shares the data."""
+        assert all(each.groups for each in self._parts)
+        site = copy(self)
+        site.method, site._parts = method, list(map(copy, self._parts))
+        for hosted in site._parts:
+            hosted.local, hosted.public_seed, hosted.private_seed = method.local, np.uint64(seed), np.uint64(seed)
+        return site
 
-        omega = _per_coordinate_omega(links)
-        constrained = grouping.join(
-            [np.full((len(group), group.shape.size), group.constraint is not None) for group in groups]
-        )
-        relays_increments = method.server is None and not method.shares_strategy
-        # A coordinate at its bound is sent all the way there, so a compressor's scaling up would overshoot for ever.
-        shrinkage = np.where(constrained & relays_increments, 1 / (1 + np.nan_to_num(omega)), 1.0)
-        feedback = np.isnan(omega) & relays_increments
-        self.setup = SiteSetup(
-            links,
-            method.local,
-            tuple(prepared),
-            tuple(group.shape for group in groups),
-            grouping,
-            coordinates=None if len(hosted) == len(roster) else self._coordinates,
-            shrinkage=shrinkage if (shrinkage < 1).any() else None,
-            feedback=feedback.astype(np.float64) if feedback.any() else None,
-            shares_strategy=method.shares_strategy,
-            public_seed=np.uint64(public_seed),
-            private_seed=np.uint64(private_seed),
-        )
-        bind: Callable[..., Any] = compile_with if method.traceable else partial
-        self._propose, self._commit = bind(propose, self.setup), bind(commit, self.setup)
+    @property
+    def public_seed(self) -> np.uint64:
+        return self._parts[0].public_seed
 
-    def opening(self, start: np.ndarray | None = None) -> np.ndarray:
-        """The hosted players' feasible starting point: their `x0`, or their part `start` of another point."""
-        return self._feasible(self._x0 if start is None else start)
+    @cached_property
+    def channels(self) -> tuple[Channel, Channel]:
+        """For the `Compressed` messages of these players, and of all."""
+        roster, compressors = self.roster, self._parts[0].compressors
+        own = channel_of(roster, compressors, self.indices)
+        return own, own if len(self.indices) == len(roster) else channel_of(roster, compressors, np.arange(len(roster)))
 
-    def begin(self, x: np.ndarray, table: np.ndarray) -> None:
-        """Start from the hosted players' `x`, and from the rows of the view's table that they may see."""
-        setup = self.setup
-        groups = zip(setup.grouping.split(x), setup.others(x, table), strict=True)
-        self.state = SiteState(
-            x,
-            table,
-            tolls=np.zeros_like(x) if setup.links.priced else None,
-            unsent=None if setup.feedback is None else np.zeros_like(x),
-            scales=None,
-            memories=tuple(setup.local.start(own, others) for own, others in groups),
-        )
-
-    def propose(self, round: int, control: Control | None) -> tuple[Parts, int]:
-        """The uplink of a round, counted from 0, and the oracle calls that it took."""
-        self.state, uplink, calls = self._propose(self.state, control, np.int64(round))
-        uplink, calls = jax.tree.map(np.asarray, (uplink, calls))
-        self.raise_failure()
-        return uplink, int(calls)
-
-    def raise_failure(self) -> None:
-        """Raise what a player's oracle raised inside compiled code."""
-        for group in self._groups:
-            group.raise_failure()
-
-    def commit(self, round: int, control: Control | None, downlink: Parts) -> None:
-        """Apply a round's downlink."""
-        self.state = self._commit(self.state, control, downlink, np.int64(round))
-
-    def strategies(self) -> np.ndarray:
-        """The hosted players' current strategies, made exactly feasible."""
-        return self._feasible(np.asarray(self.state.x))
-
-    def deviations(self, as_round: bool = False) -> Deviations:
-        """Each hosted player's answer to the equilibrium check."""
-        state, grouping = to_numpy(self.state), self.setup.grouping
-        tolls = np.zeros_like(state.x) if state.tolls is None else state.tolls
-        feasible = self.strategies()
-        known = grouping.split(feasible), self.setup.others(state.x, state.table), grouping.split(tolls)
-        found = [find_deviations(*each, self.setup.private_seed) for each in zip(self._groups, *known, strict=True)]
-        gains, distances, sampled = map(grouping.by_player, zip(*found, strict=True))
-        outside = grouping.by_player([np.linalg.norm(rows, axis=1) for rows in grouping.split(state.x - feasible)])
-        # Rounded as on the wire, so that every runner reaches the same verdict.
-        gains, distances = (each.astype(np.float32).astype(float) for each in (gains, distances + outside))
-        return Deviations(gains, distances, sampled)
+    @property
+    def codec(self) -> Codec:
+        return Codec(*self.channels, self.public_seed, np.int64(self._parts[0].first_round))
 
     def fingerprints(self) -> np.ndarray:
         """A number for each hosted player that changes when its private knowledge does."""
-        grouping = self.setup.grouping
-        return grouping.by_player(list(map(fingerprints, self._groups, grouping.split(self._x0))))
+        found = []
+        for hosted, x0 in zip(self._parts, self._split(self._x0, self._sizes), strict=True):
+            found.append(hosted.grouping.by_player(list(map(fingerprints, hosted.groups, hosted.grouping.split(x0)))))
+        return np.concatenate(found)
+
+    def open(self, opening: Opening) -> None:
+        """Begin under the strategy that `opening` names."""
+        start = self._x0 if opening.start is None else opening.start
+        starts = [work.x for work in self._works] if opening.handed_over else self._split(start, self._sizes)
+        for hosted, own in zip(self._parts, starts, strict=True):
+            hosted.start, hosted.first_round = own, opening.first_round
+        strategy = self.method.strategy(self.roster, opening.stage)
+        self._works, self._answers = [strategy.work(hosted) for hosted in self._parts], []
+        self._references = self._split(0 * self._x0 if opening.reference is None else opening.reference, self._sizes)
+
+    def announce(self, announcement: Announcement, counted: bool = False) -> None:
+        """Have the players commit an announcement."""
+        entries = {name: self._delivered(entry) for name, entry in announcement.items()}
+        for place, work in enumerate(self._works):
+            work.commit({name: pieces[place] for name, pieces in entries.items()})
+
+    def ask(self, question: Question, checksum: int | None = None) -> Values:
+        """The players' messages, added up or joined. Raises `Drifted` unless their replica has this `checksum`."""
+        self.require_replica(checksum)
+        if question.task is Task.PROPOSE:
+            self._round, self._answers = question.round, []
+        elif question.task is Task.CHECK:
+            self._answers = [work.check(question.size, question.tol) for work in self._works]
+        offers = [self._offer(place, question) for place in range(len(self._works))]
+        self._raise_failure()
+        uplink = {}
+        for name, message in question.messages.items():
+            if name not in offers[0]:
+                raise InputError(f"the server asks for the message {name!r}, and the players offer {list(offers[0])}")
+            values = [
+                self._transformed(hosted, name, offer[name], question.task, question.round)
+                for hosted, offer in zip(self._parts, offers, strict=True)
+            ]
+            uplink[name] = self._sent(name, message, values, question.round)
+        return uplink
+
+    def report(self) -> Values:
+        """What the result holds of the hosted players, with their answers to the last check."""
+        reports = [work.report() for work in self._works]
+        reports = [own | answers for own, answers in zip(reports, self._answers or [{}] * len(reports), strict=True)]
+        return {
+            name: np.concatenate(
+                [
+                    self._transformed(hosted, name, report[name], len(Task), self._round).reshape(-1)
+                    for hosted, report in zip(self._parts, reports, strict=True)
+                ]
+            )
+            for name in reports[0]
+        }
+
+    def require_replica(self, checksum: int | None) -> None:
+        """Raise `Drifted` unless what the players hold of the server's state has this checksum."""
+        if checksum is None:
+            return
+        # Only an actor of our own has several that work alone, and so nothing to drift by.
+        if len(self._works) == 1 and hashing.checksum(self._works[0].replica().values()) != checksum:
+            raise Drifted
 
     def snapshot(self) -> Snapshot:
         """The state between two rounds."""
-        state = self.state
-        memories = {str(place): leaf for place, leaf in enumerate(jax.tree.leaves(state.memories))}
-        scale, table_scale = state.scales or (None, None)
-        vectors = state._asdict() | {"memories": None, "scales": scale, "table_scales": table_scale}
-        return nest("state", vectors) | nest("memories", memories)
+        works = enumerate(self._works)
+        return {name: array for place, work in works for name, array in nest(f"work{place}", work.snapshot()).items()}
 
     def restore(self, snapshot: Snapshot) -> None:
-        """The inverse of `snapshot`."""
-        saved, memories = part(snapshot, "state"), part(snapshot, "memories")
-        self.begin(saved["x"], saved["table"])
-        structure: Any = jax.tree.structure(self.state.memories)
-        self.state = self.state._replace(
-            tolls=saved.get("tolls"),
-            unsent=saved.get("unsent"),
-            scales=(saved["scales"], saved["table_scales"]) if "scales" in saved else None,
-            memories=structure.unflatten(memories[str(i)] for i in range(len(memories))),
-        )
+        """The inverse of `snapshot`, after the opening."""
+        saved: list[Snapshot] = [{} for _ in self._works]
+        for name, array in snapshot.items():
+            owner, _, field = name.partition(".")
+            saved[int(owner.removeprefix("work"))][field] = array
+        for work, own in zip(self._works, saved, strict=True):
+            work.restore(own)
 
-    def _feasible(self, x: np.ndarray) -> np.ndarray:
-        if all(group.constraint is None for group in self._groups):
-            return x
-        return self.setup.grouping.join(to_numpy(_project(self._groups, self.setup.grouping.split(x))))
+    def _raise_failure(self) -> None:
+        for hosted in self._parts:
+            hosted.raise_failure()
 
+    def _split(self, flat: np.ndarray, lengths: int | np.ndarray) -> list[np.ndarray]:
+        return [flat] if len(self._parts) == 1 else np.split(flat, offsets(lengths, len(self._parts))[1:-1])
 
-@jax.jit
-def _project(groups: list[Group], strategies: list[Array]) -> list[Array]:
-    return [group.map(Group.project, rows) for group, rows in zip(groups, strategies, strict=True)]
+    def _delivered(self, entry: Any) -> list[np.ndarray]:
+        """An entry of an announcement, for each part."""
+        if isinstance(entry, Relayed):
+            decoded = self.codec.decode(entry.encoded, self._round, entry.to_everyone)
+            entry = decoded if entry.to_everyone else Sliced(decoded, self._sizes)
+        if isinstance(entry, Sliced):
+            return self._split(np.asarray(entry.values), entry.lengths)
+        return [np.asarray(entry)] * len(self._parts)
 
+    def _offer(self, place: int, question: Question) -> Values:
+        work = self._works[place]
+        match question.task:
+            case Task.OPEN:
+                return work.opening()
+            case Task.PROPOSE:
+                return work.propose(question.round) | {"oracle_calls": work.oracle_calls}
+            case Task.MEASURE:
+                error = work.x - self._references[place]
+                return {"squared_size": work.x @ work.x, "squared_distance": error @ error}
+            case Task.CHECK:
+                answers = self._answers[place]
+                discontent = ~answers["content"]
+                counts = [discontent.sum(), (discontent & ~answers.get("sampled", np.False_)).sum()]
+                return {"discontent": counts, "squared_regret": (answers["distances"][discontent] ** 2).sum()}
 
-def _per_coordinate_omega(links: Links) -> np.ndarray:
-    """NaN for a biased compressor."""
-    channel = links.increments
-    cohorts = zip(channel.compressors, channel.partition.places, channel.partition.widths, strict=True)
-    return channel.partition.join(
-        [np.full((len(places), width), compressor.omega(width), dtype=float) for compressor, places, width in cohorts]
-    )
+    def _transformed(self, hosted: Hosted, name: str, value: Any, purpose: int, round: int) -> np.ndarray:
+        value = np.asarray(value)
+        for place, transform in enumerate(self.method.transforms):
+            origin = hosted.private_seed, hosted.indices[0], hosted.first_round + round, purpose, place
+            random = np.random.default_rng(int.from_bytes(hashing.digest(np.array(origin, np.uint64), name)))
+            value, shape = np.asarray(transform.apply(name, value, random)), value.shape
+            if value.shape != shape:
+                raise InputError(f"{type(transform).__name__} changed the shape of {name!r}: {shape} to {value.shape}")
+        return value
+
+    def _sent(self, name: str, message: Message, values: list[np.ndarray], round: int) -> Any:
+        """The parts' values as one, in the precision in which it travels."""
+        if isinstance(message, Summed):
+            shape, value = tuple(message.shape), added([each.astype(message.dtype, copy=False) for each in values])
+        else:
+            lengths = message.lengths if isinstance(message, PerPlayer) else self._sizes
+            shape = (int(np.broadcast_to(lengths, len(self._sizes)).sum()),)
+            value = values[0].reshape(-1) if len(values) == 1 else np.concatenate(values, axis=None)
+        if value.shape != shape:
+            raise InputError(f"the message {name!r} is declared with shape {shape}, but has shape {value.shape}")
+        if isinstance(message, Compressed):
+            return self.codec.encode(widened(value), round)
+        value = widened(value.astype(message.dtype, copy=False))
+        if message.finite and is_float(message.dtype) and not np.isfinite(value).all():
+            raise MpflError(f"the message {name!r} of round {round + 1} is not finite")
+        return value

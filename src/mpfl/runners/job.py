@@ -20,6 +20,7 @@ from mpfl.game.roster import Roster
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.method import Method
 from mpfl.rounds.result import Result
+from mpfl.rounds.round import Opening
 from mpfl.rounds.run import Limits, Run
 from mpfl.rounds.server import Server
 from mpfl.rounds.snapshot import StateLost
@@ -47,6 +48,8 @@ class Job:
     checkpoint: Path | None = None
     progress: bool | None = None
     checkpoint_seconds: float = DEFAULT_SECONDS
+    first_round: int = 0
+    """The rounds of the runs that this one continues, whose random numbers it does not draw again."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.method, Method):
@@ -57,7 +60,7 @@ class Job:
             raise InputError(f"checkpoint_seconds must be a number of at least 0, not {self.checkpoint_seconds!r}")
 
     def server(self) -> Server:
-        return Server(self.roster, self.method, seed=self.seed, tol=self.limits.tol, reference=self.reference)
+        return Server(self.roster, self.method, seed=self.seed, tol=self.limits.tol)
 
     def settings(self, runner: str) -> dict[str, Any]:
         limits = self.limits
@@ -98,11 +101,12 @@ class Job:
         number alone, so the result is that of an undisturbed run.
         """
         setbacks: Counter[int] = Counter()
+        beginning = engine, self.limits, Opening(self.start, self.reference, self.first_round)
         with watching(self.progress) as watch:
             between = _logging_progress(watch)
             while True:
                 try:
-                    run = (checkpoints and checkpoints.resume(engine, self.limits)) or self._begin(engine)
+                    run = (checkpoints and checkpoints.resume(*beginning)) or Run.begin(*beginning)
                     return run.finish(self.settings(runner), between, checkpoints.keep if checkpoints else None)
                 except StateLost as lost:
                     if checkpoints is None:
@@ -121,11 +125,6 @@ class Job:
         }
         return Checkpoints(folder, identity, self.checkpoint_seconds, lasting=self.checkpoint is not None)
 
-    def _begin(self, engine: Engine) -> Run:
-        x = engine.players.opening(self.start)
-        engine.players.begin(x, engine.server.begin(x))
-        return Run(engine, self.limits)
-
 
 def _logging_progress(between: Callable[[Run], bool]) -> Callable[[Run], bool]:
     due = 0.0
@@ -134,7 +133,7 @@ def _logging_progress(between: Callable[[Run], bool]) -> Callable[[Run], bool]:
         nonlocal due
         if (now := time.monotonic()) >= due:
             due = now + PROGRESS_SECONDS
-            _log.info("round %d, residual %.1e", run.rounds, run.server.gauge.residual)
+            _log.info("round %d, residual %.1e", run.rounds, run.residual)
         return between(run)
 
     return logged

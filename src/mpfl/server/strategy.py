@@ -10,6 +10,7 @@ import numpy as np
 from mpfl.errors import InputError
 from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted, Work
+from mpfl.local.increments import Increments, point
 from mpfl.messages.message import Announcement, Message, PerPlayer, Values
 from mpfl.status import Status
 
@@ -62,8 +63,15 @@ class ServerStrategy(ABC):
         """Why the run ends here, or `None` to go on. Budgets are not its concern."""
 
     def work(self, hosted: Hosted) -> Work:
-        """The players' half. It is called at each site, where there is no `setting`."""
-        raise NotImplementedError
+        """The players' half. It is called at each site, where there is no `setting`.
+
+        By default the players do the method's local work, offer its result as `increment`, and follow a `point`.
+        """
+        return Increments(hosted)
+
+    def point(self, x: np.ndarray) -> Announcement:
+        """The announcement that moves the players of the default `work` to the joint strategy `x`."""
+        return point(self.setting.roster, x, self.setting.roster.view.table(x))
 
     def opening(self, roster: Roster) -> Mapping[str, Message]:
         """What the players send before `init`, which is not counted. By default their strategies, as `x`."""
@@ -82,7 +90,7 @@ class ServerStrategy(ABC):
         return None
 
     def most_bits_down(self, state: State) -> int:
-        """A bound on the next announcement's bits over all players, if it may be the dearest so far."""
+        """A bound on the next announcement's bits over all players, for `max_bits`. With 0, the most so far."""
         return 0
 
     def closing(self, state: State) -> tuple[State, Announcement] | None:

@@ -12,8 +12,9 @@ import numpy as np
 from mpfl.errors import InputError, MpflError
 from mpfl.files import atomic_write, locked
 from mpfl.rounds.snapshot import Snapshot
+from mpfl.storage.migrations import from_version_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUNS_KEPT = 5
 
 
@@ -31,6 +32,7 @@ def write_archive(file: BinaryIO, snapshot: Snapshot) -> None:
 
 
 def read_archive(source: Path | BinaryIO) -> Snapshot:
+    """What `write_archive` was given, with today's names if an earlier release wrote it."""
     try:
         with zipfile.ZipFile(source) as archive:
             # A compressed member could unpack to any size, and none is ever written.
@@ -45,9 +47,12 @@ def read_archive(source: Path | BinaryIO) -> Snapshot:
         raise
     except Exception as error:  # a damaged archive fails in any way
         raise Damaged(f"{source} cannot be read ({error})") from error
-    if version != FORMAT_VERSION:
-        raise InputError(f"{source} has format version {version}, and this mpfl reads version {FORMAT_VERSION}")
-    return snapshot
+    if not 1 <= version <= FORMAT_VERSION:
+        raise InputError(f"{source} has format version {version}, and this mpfl reads up to version {FORMAT_VERSION}")
+    try:
+        return from_version_1(snapshot) if version == 1 else snapshot
+    except (KeyError, ValueError) as error:
+        raise Damaged(f"{source} cannot be read ({error!r})") from error
 
 
 def prepare(folder: Path) -> None:
@@ -80,7 +85,7 @@ def _writing_to(folder: Path) -> Iterator[None]:
         raise CannotSave(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
 
 
-class Shelf:
+class CheckpointStore:
     """Numbered archives in a folder, readable by their owner alone."""
 
     def __init__(self, folder: Path, stem: str = "checkpoint") -> None:
@@ -108,15 +113,23 @@ class Shelf:
         return self.folder / f"{self._stem}-{number:06}.npz"
 
 
-class Shelves:
+class PlayerStores:
     """A player's snapshots of its last few runs, so that one which is paused outlasts others that take place."""
 
     def __init__(self, folder: Path) -> None:
         prepare(folder)
         self._folder = folder
 
-    def of(self, run: int) -> Shelf:
-        return Shelf(self._folder, f"run-{run:016x}")
+    def of(self, run: int) -> CheckpointStore:
+        return CheckpointStore(self._folder, f"run-{run:016x}")
+
+    def keep_report(self, run: int, report: Snapshot) -> None:
+        """The player's part of the result, in the place of a snapshot whose mark is 0."""
+        self.of(run).write(0, report)
+        self.forget_oldest(run)
+
+    def report(self, run: int) -> Snapshot:
+        return self.of(run).read(0)
 
     def forget_oldest(self, current: int) -> None:
         files = self._folder.glob(f"run-{'[0-9a-f]' * 16}-*.npz")

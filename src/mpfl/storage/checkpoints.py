@@ -13,15 +13,16 @@ import numpy as np
 
 from mpfl.errors import InputError, MpflError
 from mpfl.rounds.engine import Engine
+from mpfl.rounds.history import History
+from mpfl.rounds.round import Opening
 from mpfl.rounds.run import Limits, Run
 from mpfl.rounds.snapshot import Snapshot, nest, part
-from mpfl.storage.archive import CannotSave, Damaged, Shelf, prepare
+from mpfl.storage.archive import CannotSave, CheckpointStore, Damaged, prepare
 from mpfl.storage.description import difference, named
 
 GENERATIONS = 3
 DEFAULT_SECONDS = 5.0
 _WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time at most
-_VERDICT = "run.verdict.status", "run.check."
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, identity: dict[str, Any], seconds: float, *, lasting: bool) -> None:
         prepare(folder)
-        self._shelf, self._seconds, self._lasting = Shelf(folder), seconds, lasting
+        self._store, self._seconds, self._lasting = CheckpointStore(folder), seconds, lasting
         self._identity = json.dumps(identity)
         self._fingerprints: np.ndarray | None = None
         self.number = 0
@@ -51,17 +52,17 @@ class Checkpoints:
 
     def require_same_run(self) -> None:
         """Refuse the checkpoints of another run now, and not once all the players have come."""
-        for number in self._shelf.numbers():
+        for number in self._store.numbers():
             with suppress(Damaged):
                 self._read(number)
                 return
 
-    def resume(self, engine: Engine, limits: Limits) -> Run | None:
+    def resume(self, engine: Engine, limits: Limits, opening: Opening) -> Run | None:
         """The run at the newest checkpoint that everyone still holds, or `None` if it is to start anew."""
         names, current = engine.server.roster.names, engine.players.fingerprints()
         self._require_same_data(names, current, current if self._fingerprints is None else self._fingerprints)
         self._fingerprints, faults = current, []
-        numbers = self._shelf.numbers()
+        numbers = self._store.numbers()
         for self.number in numbers:
             try:
                 snapshot = self._read(self.number)
@@ -69,21 +70,17 @@ class Checkpoints:
                     self._require_same_data(names, current, snapshot["fingerprints"])
                 else:  # fingerprints follow the traced program, which another release may lay out differently
                     _log.warning("checkpoint %d is from another release: changed data would go unnoticed", self.number)
-                    snapshot = {name: array for name, array in snapshot.items() if not name.startswith(_VERDICT)}
-                engine.players.restore(part(snapshot, "players"))
+                run = Run(engine, limits, _reopen(engine, opening, snapshot))
             except (Damaged, CheckpointLacking) as fault:
                 _log.warning("skipping checkpoint %d: %s", self.number, fault)
                 faults.append(fault)
                 continue
-            engine.server.restore(part(snapshot, "server"))
-            run = Run(engine, limits)
-            run.restore(part(snapshot, "run"))
             _log.info("resuming at round %d, from checkpoint %d", run.rounds, self.number)
             self._due = time.monotonic() + self._seconds
             return run
         if numbers and numbers[0] >= GENERATIONS:  # too much work to give up unasked
             raise MpflError(
-                f"no checkpoint in {self._shelf.folder} can be resumed: {faults[0]}. Put the files back, or delete "
+                f"no checkpoint in {self._store.folder} can be resumed: {faults[0]}. Put the files back, or delete "
                 "the checkpoints there to start again"
             )
         self.number, self._due = 0, time.monotonic() + self._seconds
@@ -101,29 +98,34 @@ class Checkpoints:
             "fingerprints": self._fingerprints,
             **nest("players", run.engine.players.snapshot()),
             **nest("server", run.server.snapshot()),
-            **nest("run", run.snapshot()),
+            **nest("history", run.history.rows()),
+            "first_round": np.array(run.server.opening.first_round),
+            "stage": np.array(run.server.opening.stage, dtype=str),
         }
         try:
-            self._shelf.write(self.number + 1, snapshot)
+            self._store.write(self.number + 1, snapshot)
         except CannotSave as fault:
             if run.status is None:
                 raise
             _log.warning("the run's end is not among its checkpoints: %s", fault)  # and its result must not be lost
             return
         self.number += 1
-        self._shelf.keep_only({self.number - age for age in range(GENERATIONS)})
+        self._store.keep_only({self.number - age for age in range(GENERATIONS)})
         now = time.monotonic()
         self._due = now + max(self._seconds, _WORK_PER_SAVE * min(now - began, 10 * self._seconds))
         _log.info("saved checkpoint %d, at round %d", self.number, run.rounds)
 
     def _read(self, number: int) -> Snapshot:
-        snapshot = self._shelf.read(number)
+        snapshot = self._store.read(number)
         if "identity" not in snapshot:
-            raise Damaged(f"checkpoint {number} in {self._shelf.folder} is not one of mpfl's")
+            raise Damaged(f"checkpoint {number} in {self._store.folder} is not one of mpfl's")
         saved = json.loads(snapshot["identity"].tobytes())
-        if differs := difference(saved, json.loads(self._identity), ("there", "now")):
+        current = json.loads(self._identity)
+        if "start" in snapshot:  # its solver is no more, and today's of that name takes over
+            saved["method"], current["method"] = ({"name": each["method"]["name"]} for each in (saved, current))
+        if differs := difference(saved, current, ("there", "now")):
             raise InputError(
-                f"the checkpoints in {self._shelf.folder} belong to another run: {differs}. Choose another folder, "
+                f"the checkpoints in {self._store.folder} belong to another run: {differs}. Choose another folder, "
                 "or delete those checkpoints to start again"
             )
         return snapshot
@@ -133,5 +135,18 @@ class Checkpoints:
             raise InputError(
                 f"the data, parameters, loss, constraint or start of {named([names[i] for i in changed])} changed "
                 "after this run began (in a federation, a new private seed counts too). Undo that to resume it, or "
-                f"delete the checkpoints in {self._shelf.folder} to start again"
+                f"delete the checkpoints in {self._store.folder} to start again"
             )
+
+
+def _reopen(engine: Engine, opening: Opening, snapshot: Snapshot) -> History:
+    """Put the server and the players back, or start them from the strategies that an earlier solver had reached."""
+    history = History(part(snapshot, "history"))
+    opening = opening._replace(first_round=int(snapshot["first_round"]), stage=tuple(snapshot["stage"].tolist()))
+    if "start" in snapshot:
+        engine.open(opening._replace(start=snapshot["start"]), history.rounds)
+        return history
+    engine.open(opening)
+    engine.players.restore(part(snapshot, "players"))
+    engine.server.restore(part(snapshot, "server"))
+    return history

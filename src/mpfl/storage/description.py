@@ -1,6 +1,5 @@
 """A game's public description as JSON values, so that two parties, or a run and a checkpoint, can compare theirs."""
 
-import hashlib
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl import hashing
 from mpfl.errors import InputError
 from mpfl.game.observation import Neighbors
 from mpfl.game.roster import Roster
@@ -33,7 +33,8 @@ def describe_game(roster: Roster, terms: Mapping[str, Any] | None = None) -> dic
         plain_terms = json.loads(json.dumps(dict(terms or {}), allow_nan=False))
     except (TypeError, ValueError) as error:
         raise InputError(f"the terms must be a dict of JSON values: {error}") from None
-    return {
+    contributions = {} if roster.contributions is None else {"contributions": list(map(spell, roster.contributions))}
+    return contributions | {
         "terms": plain_terms,
         "players": roster.names,
         "shapes": dict(zip(roster.names, map(spell, roster.shapes), strict=True)),
@@ -44,8 +45,7 @@ def describe_game(roster: Roster, terms: Mapping[str, Any] | None = None) -> dic
 
 def digest(*arrays: Any) -> str:
     """A short hash of some numbers, whatever type holds them."""
-    octets = b"".join((np.asarray(array, dtype="<f8") + 0.0).tobytes() for array in arrays)
-    return hashlib.sha256(octets).hexdigest()[:16]
+    return hashing.digest(*(np.asarray(array, dtype="<f8") + 0.0 for array in arrays)).hex()[:16]
 
 
 def difference(first: Any, second: Any, places: tuple[str, str], path: str = "") -> str | None:

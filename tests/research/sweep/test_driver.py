@@ -9,7 +9,7 @@ import pytest
 import mpfl
 from mpfl.research.sweep import rerun
 from mpfl.research.sweep.trial import thinned
-from mpfl.rounds.site import Site
+from mpfl.rounds.compiled import CompiledSite
 from tests.research.affine import affine, scalar_game
 
 MADE = affine()
@@ -72,7 +72,9 @@ def test_step_sizes_and_seeds_share_one_compilation(runs, caplog):
 
 def test_runs_that_share_their_preparation_are_exactly_their_solves(monkeypatch):
     built = []
-    monkeypatch.setattr(rerun, "Site", lambda *given, **seeds: built.append(given) or Site(*given, **seeds))
+    monkeypatch.setattr(
+        rerun, "CompiledSite", lambda *given, **seeds: built.append(given) or CompiledSite(*given, **seeds)
+    )
     methods = {"one": C_SVRG, "two": mpfl.c_pearl_svrg(1.0, 3, 2, mpfl.RandK(2))}
     history = sweep(methods, step_sizes=[1e-2, 1e-3], seeds=[5, 2**40]).history
     assert len(built) == 3  # for each method, and for the check of the second before any run

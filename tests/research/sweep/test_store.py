@@ -9,7 +9,7 @@ import mpfl
 from mpfl.research.sweep.fingerprint import fingerprints
 from mpfl.research.sweep.grid import Setting
 from mpfl.research.sweep.trial import Terms
-from mpfl.runners.local import CompiledEngine
+from mpfl.rounds.compiled import CompiledEngine
 from tests.research.affine import affine, scalar_game
 
 

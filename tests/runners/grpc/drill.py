@@ -18,7 +18,7 @@ from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.grpc.coordinator import Coordinator
 from mpfl.runners.grpc.member import join
 from mpfl.runners.grpc.settings import split_address
-from mpfl.solving import plan
+from mpfl.runners.planning import plan
 from mpfl.storage.results import load_result, save_result
 from tests.runners.grpc import processes
 from tests.runners.grpc.federation import enrol

@@ -11,7 +11,7 @@ from mpfl.runners.grpc.coordinator import Coordinator
 from mpfl.runners.grpc.hub import Hub
 from mpfl.runners.grpc.identity import Identity, request_certificate
 from mpfl.runners.grpc.member import Member
-from mpfl.solving import plan
+from mpfl.runners.planning import plan
 from tests.runners.grpc.processes import reserved_address
 
 PATIENCE = 120

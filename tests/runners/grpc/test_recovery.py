@@ -11,7 +11,7 @@ from mpfl.runners.grpc import hub
 from mpfl.runners.grpc.hub import PlayerMissing
 from mpfl.runners.grpc.member import join
 from tests.runners.grpc.federation import PATIENCE, Dismissed, in_thread
-from tests.runners.grpc.games import NAMES, assert_same_run, trio
+from tests.runners.grpc.games import NAMES, assert_same_run, chain, trio
 
 # Top-k keeps what it has not sent, so the players have state that the coordinator cannot give back.
 METHOD = mpfl.c_pearl_sgd(0.05, 5, 4, mpfl.TopK(1))
@@ -20,23 +20,28 @@ FEW = {"tol": None, "max_rounds": 20}
 
 def crash_at(round):
     def tamper(member, request):
-        if request.propose.round == round:
+        if request.ask.round == round:
             raise Dismissed
         return member.honest_answer(request)
 
     return tamper
 
 
-@pytest.mark.parametrize(("field", "relayed"), [("x", False), ("table", False), ("tolls", False), ("table", True)])
-def test_a_replica_that_drifts_is_resynchronised(field, relayed, federate):
-    federation = federate(trio() if relayed else trio(mpfl.Sum(), shared=True))
-    settings = {"method": METHOD, **FEW} if relayed else {}
+def nudge(member, field):
+    work = member._worker.site._work
+    work.state = work.state._replace(**{field: getattr(work.state, field) + 1e-13})
+
+
+@pytest.mark.parametrize(("field", "observe"), [("x", chain()), ("observation", chain()), ("observation", None)])
+def test_a_replica_that_drifts_is_resynchronised(field, observe, federate):
+    federation, settings = federate(trio(observe)), {"method": METHOD, **FEW}
+    rounds = []
 
     def drift(member, request):
         reply = member.honest_answer(request)
-        if request.propose.round == 6 and not request.HasField("replica"):
-            site = member._worker.site
-            site.state = site.state._replace(**{field: getattr(site.state, field) + 1e-13})
+        rounds.append(request.ask.round)
+        if request.ask.round == 6 and rounds.count(6) == 1:
+            nudge(member, field)
         return reply
 
     result, _ = federation.run(players={"birch": {"tamper": drift}}, **settings)
@@ -50,9 +55,8 @@ def test_a_replica_that_keeps_drifting_stops_the_run_by_name_and_a_rare_drift_do
 
     def drift(member, request):
         reply = member.honest_answer(request)
-        if request.HasField("propose") and request.propose.round % every == 0 and not reply.trouble:
-            site = member._worker.site
-            site.state = site.state._replace(table=site.state.table + 1e-13)
+        if request.ask.task == 1 and request.ask.round % every == 0 and not reply.trouble:
+            nudge(member, "observation")
         return reply
 
     settings = {"players": {"birch": {"tamper": drift}}, "tol": None, "max_rounds": 240}

@@ -68,7 +68,7 @@ def test_connections_without_a_valid_certificate_do_not_disturb_a_run(federate, 
     expire(federation, "elm")
 
     def intrude(member, request):
-        if request.propose.round == 5:
+        if request.ask.round == 5:
             errors["missing"] = knock(federation)
             errors["foreign"] = knock(federation, *files_of(foreign))
             errors["expired"] = knock(federation, *files_of(folder / "elm"))
@@ -122,7 +122,7 @@ def test_a_player_who_is_removed_during_a_run_is_dropped_and_named(federate):
     federation = federate(trio())
 
     def be_removed(member, request):
-        if request.propose.round == 3:
+        if request.ask.round == 3:
             federation.authority.remove("birch")
         return member.honest_answer(request)
 
@@ -192,9 +192,9 @@ def test_a_differing_game_or_protocol_is_refused_with_the_difference(federate):
         for fault, options in others.items():
             with pytest.raises(mpfl.InputError, match=fault):
                 federation.join("alder", **{"terms": {"ridge": 0.1}} | options).result(PATIENCE)
-        newer = wire.Reply(hello=wire.Hello(protocol=2)).SerializeToString()
-        refusal = knock(federation, *files_of(federation.folder / "birch"), newer)
-        assert refusal.details() == "it speaks protocol version 2, and the coordinator version 1"
+        older = b"\x32\x02\x08\x01"  # the greeting of release 0.1.0, less its game
+        refusal = knock(federation, *files_of(federation.folder / "birch"), older)
+        assert refusal.details() == "it speaks protocol version 1, and the coordinator version 2"
         assert "malformed" in knock(federation, *files_of(federation.folder / "cedar"), b"\xff").details()
 
 
@@ -230,18 +230,18 @@ class Garbage:
 
 
 def changed(reply, **fields):
-    return wire.Reply(**{"number": reply.number, "payload": reply.payload} | fields)
+    return wire.Reply(**{"number": reply.number, "payload": reply.payload, "form": reply.form} | fields)
 
 
 BAD_REPLIES = {
     "it is malformed": lambda reply: Garbage(),
-    "its payload has 7 bytes, and not 8": lambda reply: changed(reply, payload=reply.payload[1:]),
+    "its payload has 15 bytes, and not 16": lambda reply: changed(reply, payload=reply.payload[1:]),
     "its payload has 5,000 bytes": lambda reply: changed(reply, payload=bytes(5000)),
     "more than the limit": lambda reply: changed(reply, payload=bytes(1 << 20)),
-    "its values are not finite": lambda reply: changed(reply, payload=np.array([1, np.nan], "<f4").tobytes()),
+    "its values are not finite": lambda reply: changed(reply, payload=np.array([1, np.nan, 0, 0], "<f4").tobytes()),
     "it is repeated": lambda reply: changed(reply, number=reply.number - 1),
     "it is out of turn": lambda reply: changed(reply, number=reply.number + 1),
-    "impossible number of oracle calls": lambda reply: changed(reply, oracle_calls=2**63),
+    "impossible number of oracle calls": lambda reply: changed(reply, payload=reply.payload[:8] + b"\xff" * 8),
     "reports a trouble": lambda reply: changed(reply, trouble=wire.Reply.NO_SNAPSHOT),
 }
 
@@ -252,12 +252,12 @@ def test_a_bad_message_is_refused_by_name_and_changes_nothing(fault, federate, u
 
     def spoil(member, request):
         reply = member.honest_answer(request)
-        return BAD_REPLIES[fault](reply) if request.propose.round == 5 else reply
+        return BAD_REPLIES[fault](reply) if request.ask.round == 5 else reply
 
     def replace_the_faulty_one():
         with pytest.raises(ProtocolError, match="the coordinator refused this player"):
             federation.join("birch", tamper=spoil).result(PATIENCE)
-        untouched = coordinator._server.state.x.copy()
+        untouched = coordinator._server.state.replica.x.copy()
         federation.join("birch")
         return untouched
 
@@ -273,9 +273,9 @@ def test_a_bad_message_is_refused_by_name_and_changes_nothing(fault, federate, u
 @pytest.mark.parametrize(
     ("task", "payload", "fault"),
     [
-        ("open", np.full(4, np.inf).tobytes(), "its strategy is not finite"),
-        ("report", np.full(4, np.nan).tobytes(), "its strategy is not finite"),
-        ("check", np.array([0, -1], "<f4").tobytes() + b"\0", "negative or NaN"),
+        ("ask", np.full(4, np.inf), "its values are not finite"),
+        ("report", np.full(4, np.nan), "its strategy is not finite"),
+        ("report", np.array([0, 0, 0, 0, -1.0]), "negative or NaN"),
     ],
     ids=["open", "report", "check"],
 )
@@ -284,7 +284,11 @@ def test_a_player_who_keeps_sending_nonsense_ends_the_run(task, payload, fault, 
 
     def spoil(member, request):
         reply = member.honest_answer(request)
-        return changed(reply, payload=payload) if request.HasField(task) else reply
+        return (
+            changed(reply, payload=payload.tobytes() + reply.payload[payload.nbytes :])
+            if request.HasField(task)
+            else reply
+        )
 
     def come_back_again_and_again():
         while isinstance(federation.join("birch", tamper=spoil).exception(PATIENCE), ProtocolError):

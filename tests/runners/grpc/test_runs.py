@@ -43,21 +43,14 @@ def test_a_federation_matches_the_local_runner_and_its_bits_are_on_the_streams(c
         assert (outcome.name, outcome.status, outcome.rounds) == (name, result.status, result.rounds)
         np.testing.assert_array_equal(outcome.x, x)
 
-    up = down = numbered = 0
-    asked = {}
-    for name, direction, octets in messages:
+    payloads = numbered = 0
+    for _, direction, octets in messages:
         message = (wire.Reply if direction == "up" else wire.Request).FromString(octets)
         numbered += (len(octets) + 5) * (message.number > 0)
-        if direction == "down":
-            asked[name, message.number] = message
-            down += len(message.downlink) + len(message.check.control)
-        elif message.number:
-            request = asked[name, message.number]
-            up += len(message.payload) * (request.HasField("propose") or bool(request.check.control))
+        payloads += len(message.payload if direction == "up" else message.downlink)
+    up, down, other = (result.transport[kind] for kind in ("payload_bytes_up", "payload_bytes_down", "other_bytes"))
     assert (8 * up, 8 * down) == (result.bits_up, result.bits_down)
-    counted = [result.transport[kind] for kind in ("payload_bytes_up", "payload_bytes_down")]
-    assert counted == [up, down]
-    assert up + down + result.transport["other_bytes"] + result.transport["framing_bytes"] == numbered
+    assert up + down + other == payloads == numbered - result.transport["framing_bytes"]
 
 
 def test_a_player_whose_run_diverges_gives_the_local_verdict(federate):
@@ -139,7 +132,7 @@ def test_a_player_receives_nothing_of_one_whom_it_does_not_observe(federate, mon
         messages.clear()
         federate(game).run(mpfl.pearl_sgd(0.05, 5), checkpoint_seconds=1e9, **FEW)
         down = [(name, octets) for name, way, octets in messages if way == "down"]
-        down = [(name, octets) for name, octets in down if not wire.Request.FromString(octets).HasField("waiting")]
+        down = [(name, octets) for name, octets in down if wire.Request.FromString(octets).HasField("ask")]
         received.append({name: [octets for to, octets in down if to == name] for name in NAMES})
     assert [received[0][name] == received[1][name] for name in NAMES] == [True, True, False]
 

@@ -24,10 +24,10 @@ from typer.testing import CliRunner
 import mpfl
 from mpfl.cli.app import app
 from mpfl.research.sweep import sweep
+from mpfl.runners.planning import plan
 from mpfl.runners.ray.actors import Actors
 from mpfl.runners.ray.runner import RayRunner
 from mpfl.runners.ray.tasks import map_unordered
-from mpfl.solving import plan
 from tests.runners.grpc.games import assert_same_run, beyond_float32, chain, networks, trio
 from tests.runners.grpc.processes import await_end
 from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster

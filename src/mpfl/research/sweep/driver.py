@@ -26,7 +26,7 @@ from mpfl.research.sweep.store import Store
 from mpfl.research.sweep.trial import Outcome, Terms, run_trial
 from mpfl.rounds.result import Result
 from mpfl.rounds.run import Limits
-from mpfl.solving import strategies_of
+from mpfl.runners.planning import strategies_of
 
 Map = Callable[[Callable[[Any, Any], Any], Any, Sequence[Any]], Generator[tuple[int, Any], None, None]]
 """(function, shared, items) → each item's index and `function(shared, item)`, in any order."""

@@ -4,9 +4,9 @@ Functions cannot be compared by name: a researcher edits a loss or a compressor 
 named after the program that one of its rounds is lowered to, every array that goes into that program, and our source.
 """
 
-import hashlib
 import json
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,20 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from mpfl.arrays import Array, PyTree
+from mpfl.arrays import PyTree
 from mpfl.game.game import Game
+from mpfl.hashing import digest
+from mpfl.messages.transform import Transform
 from mpfl.methods import pearl_sgd
 from mpfl.research.sweep.grid import Setting
 from mpfl.research.sweep.trial import Terms
 from mpfl.research.theory.coverage import with_steps
+from mpfl.rounds.compiled import CompiledSite, traced_round
+from mpfl.rounds.engine import Engine
 from mpfl.rounds.method import Method
-from mpfl.rounds.round import ServerSetup, ServerState, SiteSetup, SiteState, combine, commit, propose
-from mpfl.rounds.site import Site
-from mpfl.solving import plan
+from mpfl.rounds.round import Opening
+from mpfl.runners.planning import plan
+from mpfl.server.strategy import ServerStrategy
 
 
 def fingerprints(terms: Terms, settings: list[Setting]) -> list[str | None]:
@@ -53,10 +57,9 @@ def _program(game: Game, method: Method) -> str | None:
         method = with_steps(method, step_size=1.0)
     with jax.enable_x64(True):
         roster, server = game.roster, plan(game.roster, method).server()
-        site = Site(roster, method, range(len(roster)), game.players, public_seed=0, private_seed=0)
-        x = site.opening()
-        site.begin(x, server.begin(x))
-        inputs = site.setup, site.state, server.setup, server.state, np.int64(0)
+        site = CompiledSite(roster, method, range(len(roster)), game.players, public_seed=0, private_seed=0)
+        Engine(server, site).open(Opening())
+        inputs = *site.inputs(), server.state.replica, np.int64(0)
         text = _one_round.lower(*inputs).as_text()  # type: ignore[attr-defined]
         if "python_cpu_callback" in text or "python_gpu_callback" in text:
             return None
@@ -64,15 +67,11 @@ def _program(game: Game, method: Method) -> str | None:
         return _digest([text], (inputs, site.fingerprints()))
 
 
-@eqx.filter_jit
-def _one_round(site: SiteSetup, state: SiteState, server: ServerSetup, served: ServerState, round: Array) -> PyTree:
-    state, uplink, calls = propose(site, state, None, round)
-    served, downlink, _ = combine(server, served, uplink, round)
-    return commit(site, state, None, downlink, round), served, jax.numpy.asarray(calls)
+_one_round = eqx.filter_jit(traced_round)
 
 
 def _built_in(part: Any) -> bool:
-    if isinstance(part, eqx.Module):
+    if isinstance(part, eqx.Module | ServerStrategy | Transform):
         return type(part).__module__.startswith("mpfl.") and all(map(_built_in, vars(part).values()))
     if isinstance(part, dict | list | tuple):
         return all(map(_built_in, part.values() if isinstance(part, dict) else part))
@@ -80,7 +79,9 @@ def _built_in(part: Any) -> bool:
 
 
 def _solver_source() -> list[str]:
-    layers = (Path(__file__).parents[2] / layer for layer in ("model", "methods", "rounds"))
+    layers = (
+        Path(__file__).parents[2] / layer for layer in ("game", "oracles", "local", "messages", "server", "rounds")
+    )
     return [file.read_text("utf-8") for layer in layers for file in sorted(layer.rglob("*.py"))]
 
 
@@ -91,10 +92,5 @@ def _shared_constraints(game: Game) -> list[np.ndarray]:
 
 
 def _digest(texts: list[str], arrays: PyTree) -> str:
-    digest = hashlib.sha256(json.dumps(texts).encode())
-    for leaf in filter(eqx.is_array, jax.tree.leaves(arrays)):
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        array = np.ascontiguousarray(jax.random.key_data(leaf) if is_key else leaf)
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+    leaves = filter(eqx.is_array, jax.tree.leaves(arrays))
+    return digest(json.dumps(texts), *chain(*((f"{leaf.dtype}{leaf.shape}", leaf) for leaf in leaves))).hex()

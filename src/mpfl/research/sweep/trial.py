@@ -10,7 +10,7 @@ from mpfl.game.game import Game
 from mpfl.research.reference import unless_interrupted
 from mpfl.rounds.method import Method
 from mpfl.runners.job import Runner
-from mpfl.solving import solve
+from mpfl.runners.planning import run
 
 COSTS = ("round", "bits", "oracle_calls")
 READINGS = ("error", "residual")
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 def run_trial(terms: Terms, trial: tuple[Method, int]) -> Outcome:
     """Spend the budget on one method and seed. An accelerated method stops early once it has nothing left to gain."""
     method, seed = trial
-    result = solve(
+    result = run(
         terms.game,
         method,
         tol=None if method.server is None else _SETTLED,

@@ -9,10 +9,12 @@ from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.local.estimators import SGD, SVRG
 from mpfl.local.gradient_steps import GradientSteps, StepSize
+from mpfl.messages.channel import Channel
+from mpfl.messages.codec import channel_of
 from mpfl.research.theory.bounds import Constants, Guarantee
 from mpfl.research.theory.measure import constants as measure
-from mpfl.rounds.links import Links
 from mpfl.rounds.method import Method
+from mpfl.server.relay import Relay
 
 
 class NotCovered(InputError):
@@ -34,8 +36,7 @@ def guarantee(game: Game, method: Method, constants: Constants | None = None) ->
     if not isinstance(constants, Constants | None):
         raise InputError(f"constants must be what theory.constants(game) returns, not a {type(constants).__name__}")
     with jax.enable_x64(True):
-        links = Links(game.roster, method, np.arange(len(game.roster)))
-        bits = links.bits_up(None) + links.bits_down(None)
+        bits = sum(Relay(_channel(game, method), method.shares_strategy).bits(game.roster))
     found = Guarantee(
         constants or measure(game),
         step_size=0.0 if method.wants_theory_step else float(local.step_size),
@@ -67,6 +68,10 @@ def with_steps(method: Method, step_size: StepSize | None = None, local_steps: i
     return dataclasses.replace(method, local=dataclasses.replace(local, step_size=step_size, local_steps=local_steps))
 
 
+def _channel(game: Game, method: Method) -> Channel:
+    return channel_of(game.roster, method.compressors_for(game.roster), np.arange(len(game.roster)))
+
+
 def _covered(game: Game, method: Method) -> tuple[GradientSteps, float]:
     """The method's local work, and the largest ω among the players."""
 
@@ -78,6 +83,10 @@ def _covered(game: Game, method: Method) -> tuple[GradientSteps, float]:
     local = method.local
     if method.server is not None or not isinstance(local, GradientSteps):
         raise refuse("it covers gradient steps whose increments the server only relays")
+    if method.transforms:
+        raise refuse("it does not cover transforms")
+    if game.roster.shared is not None:
+        raise refuse("it cannot honour shared constraints")
     if type(local.estimator) not in (SGD, SVRG):
         raise refuse("it covers the SGD and SVRG estimators only")
     if local.proximal is not None:
@@ -86,7 +95,8 @@ def _covered(game: Game, method: Method) -> tuple[GradientSteps, float]:
         raise refuse("it covers a constant step size only")
     if any(callable(player.data) for player in game.players) and (local.estimator.needs_table or not local.batch_size):
         raise refuse("a player's data is a sampler, which has no full gradient: use an SGD method with a batch size")
-    compressors = zip(method.compressors_for(game.roster), game.roster.sizes.tolist(), strict=True)
+    channel = _channel(game, method)
+    compressors = zip(channel.compressors, channel.partition.widths, strict=True)
     omega = float(np.array([compressor.omega(size) for compressor, size in compressors], dtype=float).max())
     if np.isnan(omega):
         raise refuse("its compressor is biased")

@@ -15,7 +15,7 @@ from mpfl.research.reference import NEGLIGIBLE_MONOTONICITY, locate
 from mpfl.research.theory import monotonicity
 from mpfl.research.theory.bounds import Constants
 from mpfl.rounds.result import Result
-from mpfl.solving import strategies_of
+from mpfl.runners.planning import strategies_of
 
 _RANDOM_POINTS = 5
 _ASCENT_STEPS = 30

@@ -17,14 +17,15 @@ from mpfl.game.roster import Roster
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.method import Method
 from mpfl.rounds.result import Result, Status
+from mpfl.rounds.server import Server
 from mpfl.runners.grpc import settings
 from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.grpc.hub import Hub, PlayerMissing
 from mpfl.runners.job import Job
+from mpfl.runners.planning import conclude, plan
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.players import RemotePlayers
-from mpfl.runners.remote.schema import VALUE, Schema, to_bytes
-from mpfl.solving import conclude, plan
+from mpfl.runners.remote.schema import VALUE
 from mpfl.storage.checkpoints import DEFAULT_SECONDS
 from mpfl.storage.description import describe_game
 
@@ -88,11 +89,11 @@ class Coordinator:
         self._job = job
         self._result: Result | None = None
         self.everyone_told = False
-        """Whether each player has had the verdict and its strategy."""
+        """Whether each player has had the verdict."""
         with ExitStack() as stack, jax.enable_x64(True):
             self._checkpoints = stack.enter_context(job.recovery("grpc", terms, scratch))
             self._server = job.server()
-            largest = max(Schema(self._server.links).longest_uplink(), int(roster.sizes.max()) * VALUE.itemsize)
+            largest = _largest_reply(self._server)
             welcome = wire.Welcome(method=json.dumps(job.method.describe()), public_seed=job.seed)
             self.hub = Hub(describe_game(roster, terms), welcome, authority, listen, largest, timeout)
             self._cleanup = stack.pop_all()
@@ -102,7 +103,7 @@ class Coordinator:
 
     def run(self) -> Result:
         sites = [range(player, player + 1) for player in range(len(self._job.roster))]
-        players = RemotePlayers(self._server, sites, self.hub)
+        players = self._players = RemotePlayers(self._server, sites, self.hub)
         try:
             self.hub.gather()  # before the run begins, so that one Ctrl-C still ends the wait
             with jax.enable_x64(True):
@@ -131,12 +132,10 @@ class Coordinator:
                 self.hub.close(f"the coordinator has stopped{missing}")
 
     def _dismiss(self, result: Result) -> None:
-        """Each player learns the status and its own strategy. The message may speak of others, so it is not sent."""
-        farewells = {
-            site: wire.Finish(status=result.status, rounds=result.rounds, x=to_bytes(shape.ravel(x)))
-            for site, (shape, x) in enumerate(zip(self._job.roster.shapes, result.x, strict=True))
-        }
-        requests = {site: wire.Request(finish=farewell).SerializeToString() for site, farewell in farewells.items()}
+        """Each player learns the status. The message may speak of others, so it is not sent."""
+        finish = wire.Finish(status=result.status, rounds=result.rounds, run=self._players.run)
+        farewell = wire.Request(finish=finish).SerializeToString()
+        requests = dict.fromkeys(range(len(self._job.roster)), farewell)
         self.hub.expect_departures()
         self.hub.timeout = min(self.hub.timeout, _FAREWELL_SECONDS)
         try:
@@ -144,6 +143,13 @@ class Coordinator:
             self.everyone_told = True
         except MpflError as missing:
             _log.warning("the run is over, but not everyone could be told: %s", missing)
+
+
+def _largest_reply(server: Server) -> int:
+    """A relay's messages and reports are about as long as a strategy. Any other server decides as it goes."""
+    if server.method.server is not None:
+        return settings.LARGEST_MESSAGE
+    return max(*server.channel.lengths, 4 * int(server.roster.sizes.max()) * VALUE.itemsize)
 
 
 def _require_federable(roster: Roster) -> None:

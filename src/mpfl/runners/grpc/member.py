@@ -21,18 +21,18 @@ from mpfl.errors import InputError, MpflError
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape
+from mpfl.rounds.compiled import site_for
 from mpfl.rounds.method import Method
 from mpfl.rounds.result import Status
-from mpfl.rounds.site import Site
 from mpfl.runners.grpc import settings
 from mpfl.runners.grpc.certificates import COORDINATOR_NAME, fingerprint, pem
 from mpfl.runners.grpc.identity import Identity
 from mpfl.runners.grpc.methods import agreed_method
 from mpfl.runners.job import PROGRESS_SECONDS
 from mpfl.runners.remote import wire_pb2 as wire
-from mpfl.runners.remote.schema import ProtocolError, from_bytes
+from mpfl.runners.remote.schema import ProtocolError
 from mpfl.runners.remote.worker import Worker
-from mpfl.storage.archive import Shelves
+from mpfl.storage.archive import PlayerStores
 from mpfl.storage.description import describe_game
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
@@ -120,7 +120,7 @@ class Member:
         self._shape = roster.shapes[self._index]
         if (own := Shape.of(player.x0)).shapes != self._shape.shapes:
             raise InputError(f"player {name!r}: x0 has shape {own}, but the roster says {self._shape}")
-        self._roster, self._player, self._identity, self._shelves = roster, player, identity, Shelves(folder)
+        self._roster, self._player, self._identity, self._stores = roster, player, identity, PlayerStores(folder)
         self._method, self._private_seed = method, private_seed
         self._hello = wire.Hello(protocol=settings.PROTOCOL, game=json.dumps(describe_game(roster, terms)))
         self._welcome: wire.Welcome | None = None
@@ -157,10 +157,9 @@ class Member:
         credentials = grpc.ssl_channel_credentials(
             pem(identity.authority), pem(identity.key), pem(identity.certificate)
         )
-        limit = min(64 * self._roster.dimension + (1 << 24), settings.LARGEST_MESSAGE)
         options = [
             ("grpc.default_authority", COORDINATOR_NAME),
-            ("grpc.max_receive_message_length", limit),
+            ("grpc.max_receive_message_length", settings.LARGEST_MESSAGE),
             ("grpc.enable_http_proxy", int(not local)),
             ("grpc.enable_retries", 0),
             *settings.KEEPALIVE,
@@ -198,22 +197,22 @@ class Member:
             method, seed = agreed_method(welcome.method, self._method), self._private_seed
             seed = self._identity.private_seed(welcome.public_seed) if seed is None else seed
             hosted = [self._index], [self._player]
-            site = Site(self._roster, method, *hosted, public_seed=welcome.public_seed, private_seed=seed)
-            self._worker, self._welcome = Worker(site, self._shelves, int(seed).to_bytes(8)), welcome
+            site = site_for(self._roster, method, *hosted, public_seed=welcome.public_seed, private_seed=seed)
+            self._worker, self._welcome = Worker(site, self._stores, int(seed).to_bytes(8)), welcome
         _log.info("joined, with the method %s", welcome.method)
 
     def _answer(self, request: wire.Request) -> wire.Reply:
         if self._welcome is None:
             raise ProtocolError("the coordinator sent a request before its welcome")
-        if request.HasField("propose") and self._last_contact >= self._last_progress + PROGRESS_SECONDS:
+        if request.HasField("ask") and self._last_contact >= self._last_progress + PROGRESS_SECONDS:
             self._last_progress = self._last_contact
-            _log.info("round %d", request.propose.round + 1)
+            _log.info("round %d", request.ask.round + 1)
         return self._worker.answer(request)
 
     def _outcome(self, finish: wire.Finish) -> Outcome:
         if finish.status not in list(Status):
             raise ProtocolError(f"the coordinator sent the unknown status {finish.status!r}")
-        x = self._shape.unravel(from_bytes(finish.x, self._shape.size, "the final strategy"))
+        x = self._shape.unravel(self._stores.report(finish.run)["x"])
         return Outcome(self._identity.name, x, Status(finish.status), finish.rounds)
 
 

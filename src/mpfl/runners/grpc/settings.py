@@ -6,7 +6,7 @@ from numbers import Real
 
 from mpfl.errors import InputError
 
-PROTOCOL = 1  # to be raised with any change to wire.proto, to a payload, or to what a compressor decodes
+PROTOCOL = 2  # to be raised with any change to wire.proto, to a payload, or to what a compressor decodes
 SERVICE, METHOD = "mpfl.Federation", "Play"
 DEFAULT_ADDRESS = "127.0.0.1:7361"
 DEFAULT_TIMEOUT = 600.0

@@ -10,8 +10,8 @@ import jax
 from mpfl.errors import InputError, MpflError
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
+from mpfl.rounds.compiled import site_for
 from mpfl.rounds.method import Method
-from mpfl.rounds.site import Site
 from mpfl.runners.portable import Parcel, Portable
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.dispatch import compute_inline
@@ -48,7 +48,7 @@ class SiteActor:
         with jax.enable_x64(True):
             if self._worker is None:
                 roster, method, seed, places, players = self._assignment.open()
-                self._worker = Worker(Site(roster, method, places, players, public_seed=seed, private_seed=seed))
+                self._worker = Worker(site_for(roster, method, places, players, public_seed=seed, private_seed=seed))
                 del self._assignment  # a second copy of the data
             return self._worker.answer(wire.Request.FromString(request)).SerializeToString()
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1empfl/runners/remote/wire.proto\x12\x04mpfl\"\xd9\x03\n\x07Request\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x15\n\x08\x64ownlink\x18\x02 \x01(\x0cH\x01\x88\x01\x01\x12\x1e\n\x07replica\x18\x03 \x01(\x0b\x32\r.mpfl.Replica\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x07\x12 \n\x07propose\x18\x05 \x01(\x0b\x32\r.mpfl.ProposeH\x00\x12\x1c\n\x05\x63heck\x18\x06 \x01(\x0b\x32\x0b.mpfl.CheckH\x00\x12\x1e\n\x06report\x18\x07 \x01(\x0b\x32\x0c.mpfl.ReportH\x00\x12\"\n\x08identify\x18\x08 \x01(\x0b\x32\x0e.mpfl.IdentifyH\x00\x12\x1a\n\x04open\x18\t \x01(\x0b\x32\n.mpfl.OpenH\x00\x12\x1e\n\x05\x62\x65gin\x18\n \x01(\x0b\x32\r.mpfl.ReplicaH\x00\x12\x1a\n\x04save\x18\x0b \x01(\x0b\x32\n.mpfl.SaveH\x00\x12 \n\x07restore\x18\x0c \x01(\x0b\x32\r.mpfl.RestoreH\x00\x12 \n\x07welcome\x18\r \x01(\x0b\x32\r.mpfl.WelcomeH\x00\x12 \n\x07waiting\x18\x0e \x01(\x0b\x32\r.mpfl.WaitingH\x00\x12\x1e\n\x06\x66inish\x18\x0f \x01(\x0b\x32\x0c.mpfl.FinishH\x00\x42\x06\n\x04taskB\x0b\n\t_downlink\"\xd6\x01\n\x05Reply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x14\n\x0coracle_calls\x18\x03 \x01(\x04\x12\x11\n\tundefined\x18\x04 \x01(\x08\x12$\n\x07trouble\x18\x05 \x01(\x0e\x32\x13.mpfl.Reply.Trouble\x12\x1a\n\x05hello\x18\x06 \x01(\x0b\x32\x0b.mpfl.Hello\"A\n\x07Trouble\x12\x08\n\x04NONE\x10\x00\x12\x0e\n\nSTATE_LOST\x10\x01\x12\x0b\n\x07\x44RIFTED\x10\x02\x12\x0f\n\x0bNO_SNAPSHOT\x10\x03\"2\n\x07Replica\x12\t\n\x01x\x18\x01 \x01(\x0c\x12\r\n\x05table\x18\x02 \x01(\x0c\x12\r\n\x05tolls\x18\x03 \x01(\x0c\")\n\x07Propose\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ontrol\x18\x02 \x01(\x0c\"\x18\n\x05\x43heck\x12\x0f\n\x07\x63ontrol\x18\x01 \x01(\x0c\"\x08\n\x06Report\"\n\n\x08Identify\"$\n\x04Open\x12\x12\n\x05start\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_start\"/\n\x04Save\x12\x0c\n\x04mark\x18\x01 \x01(\x06\x12\x0c\n\x04keep\x18\x02 \x03(\x06\x12\x0b\n\x03run\x18\x03 \x01(\x06\"3\n\x07Restore\x12\x0c\n\x04mark\x18\x01 \x01(\x06\x12\r\n\x05state\x18\x02 \x01(\x0c\x12\x0b\n\x03run\x18\x03 \x01(\x06\"\'\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04game\x18\x02 \x01(\t\".\n\x07Welcome\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x13\n\x0bpublic_seed\x18\x02 \x01(\x06\"\x1a\n\x07Waiting\x12\x0f\n\x07players\x18\x01 \x01(\t\"3\n\x06\x46inish\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x0e\n\x06rounds\x18\x02 \x01(\x04\x12\t\n\x01x\x18\x03 \x01(\x0c\x32\x34\n\nFederation\x12&\n\x04Play\x12\x0b.mpfl.Reply\x1a\r.mpfl.Request(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1empfl/runners/remote/wire.proto\x12\x04mpfl\"\xa5\x03\n\x07Request\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x15\n\x08\x64ownlink\x18\x02 \x01(\x0cH\x01\x88\x01\x01\x12\x0c\n\x04\x66orm\x18\x10 \x01(\t\x12\x15\n\x08\x63hecksum\x18\x04 \x01(\x07H\x02\x88\x01\x01\x12\x18\n\x03\x61sk\x18\x05 \x01(\x0b\x32\t.mpfl.AskH\x00\x12\x1e\n\x06report\x18\x07 \x01(\x0b\x32\x0c.mpfl.ReportH\x00\x12\"\n\x08identify\x18\x08 \x01(\x0b\x32\x0e.mpfl.IdentifyH\x00\x12\x1a\n\x04open\x18\t \x01(\x0b\x32\n.mpfl.OpenH\x00\x12\x1a\n\x04save\x18\x0b \x01(\x0b\x32\n.mpfl.SaveH\x00\x12 \n\x07restore\x18\x0c \x01(\x0b\x32\r.mpfl.RestoreH\x00\x12 \n\x07welcome\x18\r \x01(\x0b\x32\r.mpfl.WelcomeH\x00\x12 \n\x07waiting\x18\x0e \x01(\x0b\x32\r.mpfl.WaitingH\x00\x12\x1e\n\x06\x66inish\x18\x0f \x01(\x0b\x32\x0c.mpfl.FinishH\x00\x42\x06\n\x04taskB\x0b\n\t_downlinkB\x0b\n\t_checksumJ\x04\x08\x03\x10\x04J\x04\x08\x06\x10\x07J\x04\x08\n\x10\x0b\"\xd4\x01\n\x05Reply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x11\n\tundefined\x18\x04 \x01(\x08\x12$\n\x07trouble\x18\x05 \x01(\x0e\x32\x13.mpfl.Reply.Trouble\x12\x1a\n\x05hello\x18\x06 \x01(\x0b\x32\x0b.mpfl.Hello\x12\x0c\n\x04\x66orm\x18\x07 \x01(\t\"A\n\x07Trouble\x12\x08\n\x04NONE\x10\x00\x12\x0e\n\nSTATE_LOST\x10\x01\x12\x0b\n\x07\x44RIFTED\x10\x02\x12\x0f\n\x0bNO_SNAPSHOT\x10\x03J\x04\x08\x03\x10\x04\"K\n\x03\x41sk\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x0c\n\x04task\x18\x02 \x01(\r\x12\x0c\n\x04\x66orm\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x01\x12\x0b\n\x03tol\x18\x05 \x01(\x01\"\x15\n\x06Report\x12\x0b\n\x03run\x18\x01 \x01(\x06\"\n\n\x08Identify\"\x83\x01\n\x04Open\x12\x12\n\x05start\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12\x16\n\treference\x18\x02 \x01(\x0cH\x01\x88\x01\x01\x12\x13\n\x0b\x66irst_round\x18\x03 \x01(\x04\x12\r\n\x05stage\x18\x04 \x03(\t\x12\x13\n\x0bhanded_over\x18\x05 \x01(\x08\x42\x08\n\x06_startB\x0c\n\n_reference\"/\n\x04Save\x12\x0c\n\x04mark\x18\x01 \x01(\x06\x12\x0c\n\x04keep\x18\x02 \x03(\x06\x12\x0b\n\x03run\x18\x03 \x01(\x06\"3\n\x07Restore\x12\x0c\n\x04mark\x18\x01 \x01(\x06\x12\r\n\x05state\x18\x02 \x01(\x0c\x12\x0b\n\x03run\x18\x03 \x01(\x06\"\'\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04game\x18\x02 \x01(\t\".\n\x07Welcome\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x13\n\x0bpublic_seed\x18\x02 \x01(\x06\"\x1a\n\x07Waiting\x12\x0f\n\x07players\x18\x01 \x01(\t\";\n\x06\x46inish\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x0e\n\x06rounds\x18\x02 \x01(\x04\x12\x0b\n\x03run\x18\x04 \x01(\x06J\x04\x08\x03\x10\x04\x32\x34\n\nFederation\x12&\n\x04Play\x12\x0b.mpfl.Reply\x1a\r.mpfl.Request(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,35 +32,31 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mpfl.runners.remote.wire_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REQUEST']._serialized_start=41
-  _globals['_REQUEST']._serialized_end=514
-  _globals['_REPLY']._serialized_start=517
-  _globals['_REPLY']._serialized_end=731
-  _globals['_REPLY_TROUBLE']._serialized_start=666
-  _globals['_REPLY_TROUBLE']._serialized_end=731
-  _globals['_REPLICA']._serialized_start=733
-  _globals['_REPLICA']._serialized_end=783
-  _globals['_PROPOSE']._serialized_start=785
-  _globals['_PROPOSE']._serialized_end=826
-  _globals['_CHECK']._serialized_start=828
-  _globals['_CHECK']._serialized_end=852
-  _globals['_REPORT']._serialized_start=854
-  _globals['_REPORT']._serialized_end=862
-  _globals['_IDENTIFY']._serialized_start=864
-  _globals['_IDENTIFY']._serialized_end=874
-  _globals['_OPEN']._serialized_start=876
-  _globals['_OPEN']._serialized_end=912
-  _globals['_SAVE']._serialized_start=914
-  _globals['_SAVE']._serialized_end=961
-  _globals['_RESTORE']._serialized_start=963
-  _globals['_RESTORE']._serialized_end=1014
-  _globals['_HELLO']._serialized_start=1016
-  _globals['_HELLO']._serialized_end=1055
-  _globals['_WELCOME']._serialized_start=1057
-  _globals['_WELCOME']._serialized_end=1103
-  _globals['_WAITING']._serialized_start=1105
-  _globals['_WAITING']._serialized_end=1131
-  _globals['_FINISH']._serialized_start=1133
-  _globals['_FINISH']._serialized_end=1184
-  _globals['_FEDERATION']._serialized_start=1186
-  _globals['_FEDERATION']._serialized_end=1238
+  _globals['_REQUEST']._serialized_end=462
+  _globals['_REPLY']._serialized_start=465
+  _globals['_REPLY']._serialized_end=677
+  _globals['_REPLY_TROUBLE']._serialized_start=606
+  _globals['_REPLY_TROUBLE']._serialized_end=671
+  _globals['_ASK']._serialized_start=679
+  _globals['_ASK']._serialized_end=754
+  _globals['_REPORT']._serialized_start=756
+  _globals['_REPORT']._serialized_end=777
+  _globals['_IDENTIFY']._serialized_start=779
+  _globals['_IDENTIFY']._serialized_end=789
+  _globals['_OPEN']._serialized_start=792
+  _globals['_OPEN']._serialized_end=923
+  _globals['_SAVE']._serialized_start=925
+  _globals['_SAVE']._serialized_end=972
+  _globals['_RESTORE']._serialized_start=974
+  _globals['_RESTORE']._serialized_end=1025
+  _globals['_HELLO']._serialized_start=1027
+  _globals['_HELLO']._serialized_end=1066
+  _globals['_WELCOME']._serialized_start=1068
+  _globals['_WELCOME']._serialized_end=1114
+  _globals['_WAITING']._serialized_start=1116
+  _globals['_WAITING']._serialized_end=1142
+  _globals['_FINISH']._serialized_start=1144
+  _globals['_FINISH']._serialized_end=1203
+  _globals['_FEDERATION']._serialized_start=1205
+  _globals['_FEDERATION']._serialized_end=1257
 # @@protoc_insertion_point(module_scope)

@@ -8,17 +8,15 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("number", "downlink", "replica", "checksum", "propose", "check", "report", "identify", "open", "begin", "save", "restore", "welcome", "waiting", "finish")
+    __slots__ = ("number", "downlink", "form", "checksum", "ask", "report", "identify", "open", "save", "restore", "welcome", "waiting", "finish")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     DOWNLINK_FIELD_NUMBER: _ClassVar[int]
-    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
-    PROPOSE_FIELD_NUMBER: _ClassVar[int]
-    CHECK_FIELD_NUMBER: _ClassVar[int]
+    ASK_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     IDENTIFY_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
-    BEGIN_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -26,23 +24,21 @@ class Request(_message.Message):
     FINISH_FIELD_NUMBER: _ClassVar[int]
     number: int
     downlink: bytes
-    replica: Replica
+    form: str
     checksum: int
-    propose: Propose
-    check: Check
+    ask: Ask
     report: Report
     identify: Identify
     open: Open
-    begin: Replica
     save: Save
     restore: Restore
     welcome: Welcome
     waiting: Waiting
     finish: Finish
-    def __init__(self, number: _Optional[int] = ..., downlink: _Optional[bytes] = ..., replica: _Optional[_Union[Replica, _Mapping]] = ..., checksum: _Optional[int] = ..., propose: _Optional[_Union[Propose, _Mapping]] = ..., check: _Optional[_Union[Check, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., identify: _Optional[_Union[Identify, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., begin: _Optional[_Union[Replica, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., downlink: _Optional[bytes] = ..., form: _Optional[str] = ..., checksum: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., identify: _Optional[_Union[Identify, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("number", "payload", "oracle_calls", "undefined", "trouble", "hello")
+    __slots__ = ("number", "payload", "undefined", "trouble", "hello", "form")
     class Trouble(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Reply.Trouble]
@@ -55,55 +51,55 @@ class Reply(_message.Message):
     NO_SNAPSHOT: Reply.Trouble
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
-    ORACLE_CALLS_FIELD_NUMBER: _ClassVar[int]
     UNDEFINED_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
     number: int
     payload: bytes
-    oracle_calls: int
     undefined: bool
     trouble: Reply.Trouble
     hello: Hello
-    def __init__(self, number: _Optional[int] = ..., payload: _Optional[bytes] = ..., oracle_calls: _Optional[int] = ..., undefined: bool = ..., trouble: _Optional[_Union[Reply.Trouble, str]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+    form: str
+    def __init__(self, number: _Optional[int] = ..., payload: _Optional[bytes] = ..., undefined: bool = ..., trouble: _Optional[_Union[Reply.Trouble, str]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., form: _Optional[str] = ...) -> None: ...
 
-class Replica(_message.Message):
-    __slots__ = ("x", "table", "tolls")
-    X_FIELD_NUMBER: _ClassVar[int]
-    TABLE_FIELD_NUMBER: _ClassVar[int]
-    TOLLS_FIELD_NUMBER: _ClassVar[int]
-    x: bytes
-    table: bytes
-    tolls: bytes
-    def __init__(self, x: _Optional[bytes] = ..., table: _Optional[bytes] = ..., tolls: _Optional[bytes] = ...) -> None: ...
-
-class Propose(_message.Message):
-    __slots__ = ("round", "control")
+class Ask(_message.Message):
+    __slots__ = ("round", "task", "form", "size", "tol")
     ROUND_FIELD_NUMBER: _ClassVar[int]
-    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOL_FIELD_NUMBER: _ClassVar[int]
     round: int
-    control: bytes
-    def __init__(self, round: _Optional[int] = ..., control: _Optional[bytes] = ...) -> None: ...
-
-class Check(_message.Message):
-    __slots__ = ("control",)
-    CONTROL_FIELD_NUMBER: _ClassVar[int]
-    control: bytes
-    def __init__(self, control: _Optional[bytes] = ...) -> None: ...
+    task: int
+    form: str
+    size: float
+    tol: float
+    def __init__(self, round: _Optional[int] = ..., task: _Optional[int] = ..., form: _Optional[str] = ..., size: _Optional[float] = ..., tol: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("run",)
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    def __init__(self, run: _Optional[int] = ...) -> None: ...
 
 class Identify(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("start",)
+    __slots__ = ("start", "reference", "first_round", "stage", "handed_over")
     START_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROUND_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    HANDED_OVER_FIELD_NUMBER: _ClassVar[int]
     start: bytes
-    def __init__(self, start: _Optional[bytes] = ...) -> None: ...
+    reference: bytes
+    first_round: int
+    stage: _containers.RepeatedScalarFieldContainer[str]
+    handed_over: bool
+    def __init__(self, start: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., first_round: _Optional[int] = ..., stage: _Optional[_Iterable[str]] = ..., handed_over: bool = ...) -> None: ...
 
 class Save(_message.Message):
     __slots__ = ("mark", "keep", "run")
@@ -148,11 +144,11 @@ class Waiting(_message.Message):
     def __init__(self, players: _Optional[str] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("status", "rounds", "x")
+    __slots__ = ("status", "rounds", "run")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
-    X_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     status: str
     rounds: int
-    x: bytes
-    def __init__(self, status: _Optional[str] = ..., rounds: _Optional[int] = ..., x: _Optional[bytes] = ...) -> None: ...
+    run: int
+    def __init__(self, status: _Optional[str] = ..., rounds: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,39 @@
+"""The method's compressors, for `Compressed` messages."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpfl.arrays import Array, Part
+from mpfl.errors import InputError
+from mpfl.game.roster import Roster
+from mpfl.messages.channel import Channel, Messages
+from mpfl.messages.compressors import Compressor
+
+
+class Codec(Part):
+    """Codes the messages of some players, and decodes those of all. All of it is public."""
+
+    own: Channel
+    everyone: Channel
+    seed: Array
+    first_round: Array
+
+    def encode(self, vectors: Array, round: Array) -> Messages:
+        return self.own.encode(vectors, self.seed, self.first_round + round)
+
+    def decode(self, messages: Messages, round: Array, everyone: bool = False) -> Array:
+        return (self.everyone if everyone else self.own).decode(messages, self.seed, self.first_round + round)
+
+
+def channel_of(roster: Roster, compressors: Compressor | Sequence[Compressor], players: np.ndarray) -> Channel:
+    """For vectors as long as these players' strategies. `compressors` is one for all, or one for each of the roster."""
+    own = compressors if isinstance(compressors, Compressor) else [compressors[index] for index in players]
+    channel = Channel.of(players, roster.sizes[players], own)
+    cohorts = zip(channel.compressors, channel.partition.places, channel.partition.widths, strict=True)
+    for compressor, places, width in cohorts:
+        try:
+            compressor.require_dimension(width)
+        except InputError as error:
+            raise InputError(f"player {roster.names[players[places[0]]]!r}: {error}") from None
+    return channel
