@@ -38,7 +38,9 @@ class Descent(mpfl.Work):
         return {"total": self.rows().sum(0), "squares": [((self.x - before) ** 2).sum(), self.x @ self.x]}
 
     def report(self):
-        return {"x": self.x} | {name: self.held[name] for name in ("gains", "distances", "content") if name in self.held}
+        return {"x": self.x} | {
+            name: self.held[name] for name in ("gains", "distances", "content") if name in self.held
+        }
 
     def snapshot(self):
         return self.held | {"x": self.x}

@@ -1,7 +1,7 @@
 """Server strategies and transforms written outside the package."""
 
 import runpy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np

@@ -257,7 +257,7 @@ def test_a_bad_message_is_refused_by_name_and_changes_nothing(fault, federate, u
     def replace_the_faulty_one():
         with pytest.raises(ProtocolError, match="the coordinator refused this player"):
             federation.join("birch", tamper=spoil).result(PATIENCE)
-        untouched = coordinator._server.state.replica.x.copy()
+        untouched = np.array(coordinator._server.state.replica.x)
         federation.join("birch")
         return untouched
 
