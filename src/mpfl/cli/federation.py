@@ -74,7 +74,7 @@ def serve(
     from mpfl.runners.grpc.coordinator import Coordinator
     from mpfl.runners.planning import plan
     from mpfl.runners.remote.dispatch import compute_inline
-    from mpfl.storage.archive import Shelf
+    from mpfl.storage.archive import CheckpointStore
     from mpfl.storage.results import FILES, load_result, result_destination, write_result
     from mpfl.summary import Summary
 
@@ -107,7 +107,7 @@ def serve(
     elif not (coordinator.everyone_told or out or run.as_json):  # the checkpoints hold the only copy of its strategy
         typer.echo("Not every player has its strategy. Serve again with --out, and have them all join.", err=True)
     elif checkpoint is None and result.status is not Status.BUDGET_SPENT:
-        Shelf(folder).keep_only(set())
+        CheckpointStore(folder).keep_only(set())
     raise typer.Exit(0 if succeeded(result) else 1)
 
 

@@ -210,11 +210,12 @@ class Increments(Work):
         return self.state._asdict() | {"memories": None} | memories
 
     def restore(self, snapshot: Values) -> None:
-        fresh, structure = jax.tree.flatten(self.state.memories)
+        fresh, structure = jax.tree.leaves(self.state.memories), jax.tree.structure(self.state.memories)
         saved = [snapshot[f"memories.{place}"] for place in range(sum(key.startswith("memories.") for key in snapshot))]
         # A memory only speeds the work up, and another release may have laid it out differently.
         leaves = saved if list(map(np.shape, saved)) == list(map(np.shape, fresh)) else fresh
-        self.state = State(snapshot["x"], snapshot["observation"], snapshot.get("unsent"), structure.unflatten(leaves))
+        memories = jax.tree.unflatten(structure, leaves)
+        self.state = State(snapshot["x"], snapshot["observation"], snapshot.get("unsent"), memories)
 
     def _omega(self, channel: Channel) -> np.ndarray:
         """For each coordinate, its compressor's ω, or NaN if that is biased."""

@@ -140,6 +140,7 @@ class Run:
         if "content" in report and status not in (Status.DIVERGED, Status.INTERRUPTED, Status.COMPLETED):
             check = EquilibriumCheck(roster.names, report["gains"], report["distances"], report["content"] != 0)
         message = server.strategy.explain(server.state, status, report)
+        outcome: dict[str, Any] = {"multipliers": np.zeros(0)} | server.strategy.outcome(server.state)
         first_round = server.opening.first_round
         return Result(
             x=roster.unravel(report["x"]),
@@ -153,5 +154,5 @@ class Run:
             history=history,
             check=check,
             settings=settings | ({"first_round": first_round} if first_round else {}),
-            **{"multipliers": np.zeros(0)} | server.strategy.outcome(server.state),
+            **outcome,
         )

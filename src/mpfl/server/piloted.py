@@ -208,7 +208,7 @@ class _Steered(Increments):
         setup, state, held, split = self.setup, self.state, self._held, self.setup.grouping.split
         nothing, control = [None] * len(setup.groups), Control.from_bytes(bytes(held["control"]))
         prices = split(held["prices"]) if "prices" in held else nothing
-        scales: list = nothing  # type: ignore[type-arg]
+        scales: list = nothing
         if "scale" in held:
             scales = list(zip(split(held["scale"]), setup.others(held["scale"], held["others_scale"]), strict=True))
         known = zip(split(state.x), setup.others(state.x, state.observation), prices, scales, strict=True)

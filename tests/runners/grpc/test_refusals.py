@@ -284,11 +284,9 @@ def test_a_player_who_keeps_sending_nonsense_ends_the_run(task, payload, fault, 
 
     def spoil(member, request):
         reply = member.honest_answer(request)
-        return (
-            changed(reply, payload=payload.tobytes() + reply.payload[payload.nbytes :])
-            if request.HasField(task)
-            else reply
-        )
+        if request.HasField(task) and not reply.trouble:
+            return changed(reply, payload=payload.tobytes() + reply.payload[payload.nbytes :])
+        return reply
 
     def come_back_again_and_again():
         while isinstance(federation.join("birch", tamper=spoil).exception(PATIENCE), ProtocolError):
