@@ -6,7 +6,7 @@ import zlib
 import jax
 import numpy as np
 
-from mpfl.arrays import Array
+from mpfl.hashing import octets
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.program import Shared
 
@@ -17,15 +17,9 @@ def fingerprints(group: Group, x0: np.ndarray) -> np.ndarray:
     common = zlib.crc32(re.sub(r"0x[0-9a-f]+", "", str(structure)).encode())  # less the addresses of functions
     for leaf in leaves:
         if isinstance(leaf, Shared):
-            common = zlib.crc32(_octets(leaf.array), common)
+            common = zlib.crc32(octets(leaf.array), common)
     sums = [common] * len(group)
     for leaf in [*leaves, x0]:
         if not isinstance(leaf, Shared) and leaf.size:
-            sums = list(map(zlib.crc32, _octets(leaf).reshape(len(group), -1), sums))
+            sums = list(map(zlib.crc32, octets(leaf).reshape(len(group), -1), sums))
     return np.array(sums, dtype=np.uint64)
-
-
-def _octets(array: Array) -> Array:
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -28,6 +28,8 @@ from mpfl.runners.planning import plan
 from mpfl.runners.ray.actors import Actors
 from mpfl.runners.ray.runner import RayRunner
 from mpfl.runners.ray.tasks import map_unordered
+from tests.rounds.strategies import on_sums
+from tests.rounds.test_protocol import NOISY, WITH_MOMENTUM
 from tests.runners.grpc.games import assert_same_run, beyond_float32, chain, networks, trio
 from tests.runners.grpc.processes import await_end
 from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
@@ -68,6 +70,12 @@ def test_two_nodes_match_the_local_runner(cluster, game, method):
     np.testing.assert_allclose(np.concatenate(result.x), np.concatenate(local.x), atol=1e-6)
     np.testing.assert_allclose(result.multipliers, local.multipliers, atol=1e-6)
     assert 8 * result.transport["payload_bytes_up"] == result.bits_up
+
+
+@pytest.mark.parametrize("method", [WITH_MOMENTUM, NOISY, on_sums(then=0.3)], ids=["server", "transform", "sums"])
+def test_parts_from_outside_the_package_match_the_local_runner(cluster, method):
+    game, settings = trio(mpfl.Sum()), {"tol": None, "max_rounds": 8}
+    assert_same_run(mpfl.solve(game, method, runner="ray", **settings), mpfl.solve(game, method, **settings), 1e-9)
 
 
 def test_killing_actors_and_a_node_changes_no_result(cluster, monkeypatch, caplog):

@@ -1,6 +1,5 @@
 """Recording a user's function as a `Program`, with a signature that is equal only for equal computations."""
 
-import hashlib
 import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from mpfl import hashing
 from mpfl.arrays import Array
 from mpfl.oracles.jax.callbacks import calls_back, equations_in
 from mpfl.oracles.jax.program import Literal, Plain, Program, Routine, Step
@@ -57,7 +57,7 @@ def _plain(function: Callable[..., Sequence[Array]], closed: core.ClosedJaxpr, a
             vectorises = False
     text = re.sub(r"0x[0-9a-f]+", "", str(closed))  # less the addresses of functions
     arrays = [_digest(each) for each in closed.consts if not isinstance(each, jax.Ref | jax.core.Tracer)]
-    digest = hashlib.sha256(f"{text}{arrays}".encode()).hexdigest()
+    digest = hashing.digest(f"{text}{arrays}").hex()
     return Plain(function, forms[:arguments], forms[arguments:], digest, calls_back(closed), vectorises)
 
 
@@ -163,4 +163,4 @@ def _rule(equation: core.JaxprEqn, order: int) -> Hashable:
 def _digest(constant: Any) -> Hashable:
     is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
     array = np.asarray(jax.random.key_data(constant) if is_key else constant)
-    return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
+    return array.shape, array.dtype, hashing.digest(array)
