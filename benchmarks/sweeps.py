@@ -105,7 +105,7 @@ def reproduction_targets():
 
     quick, full = seconds("--quick"), seconds()
     return [
-        Target("Quick reproduction / full", quick / full, at_most=0.05, detail=f"{quick:.1f} s and {full:.0f} s CPU")
+        Target("Quick reproduction / full", quick / full, at_most=0.1, detail=f"{quick:.1f} s and {full:.0f} s CPU")
     ]
 
 

@@ -14,6 +14,7 @@ from mpfl.local.increments import Increments
 from mpfl.methods import auto
 from mpfl.rounds.result import EquilibriumCheck, Result
 from mpfl.server.accuracy import DEFAULT_TOL, yardstick
+from mpfl.validation import MOST_SEED, require_count, require_positive
 
 
 def check_equilibrium(
@@ -36,6 +37,8 @@ def check_equilibrium(
     Raises:
         InputError: If `x` breaks a shared constraint, or the multipliers do not belong to it.
     """
+    require_positive("tol", tol, most=1.0)
+    require_count("the seed", seed, MOST_SEED, least=0)
     roster = game.roster
     if isinstance(x, Result):
         multipliers = x.multipliers if multipliers is None else multipliers

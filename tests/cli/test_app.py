@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from mpfl.cli.app import keep_compiled_code
+from mpfl.compile_cache import keep_compiled_code
 
 NOISY = """\
 import os
@@ -48,15 +48,13 @@ def test_json_is_alone_on_standard_output_and_compiled_code_is_kept_privately(tm
 
 
 @linux_only
-def test_a_full_cache_drops_the_program_that_was_used_least_recently(tmp_path):
-    folder = tmp_path / "mpfl/compiled"
-    folder.mkdir(parents=True)
-    for name in ("old", "recent"):
-        (folder / f"{name}-cache").write_bytes(bytes(16 << 20))
-    (folder / "recent-atime").write_bytes((1).to_bytes(8, "little"))  # the other's writer was killed before this
-    script = "from mpfl.cli.app import keep_compiled_code as keep; keep(); import jax; jax.jit(lambda x: x + 1)(1)"
-    assert python("-c", script, cache=tmp_path).stderr.count("Warning") == 0
-    assert {path.name.split("-")[0] for path in folder.glob("*-cache")} == {"recent", "jit__lambda"}
+def test_a_truncated_entry_is_replaced_without_a_warning(tmp_path):
+    script = "from mpfl.compile_cache import keep_compiled_code as k; k(); import jax; jax.jit(lambda x: x + 1)(1)"
+    python("-c", script, cache=tmp_path)
+    entry = max((tmp_path / "mpfl/compiled").iterdir(), key=lambda path: path.stat().st_size)
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert "Warning" not in python("-c", script, cache=tmp_path).stderr
+    assert entry.stat().st_size > 100
 
 
 @linux_only

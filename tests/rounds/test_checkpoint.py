@@ -197,3 +197,10 @@ def test_other_files_in_the_folder_are_left_alone(tmp_path):
     ]
     with pytest.raises(mpfl.InputError, match="cannot keep checkpoints in"):
         mpfl.solve(trio(), TOP_K, checkpoint=tmp_path / "notes.txt")
+
+
+def test_another_programs_checkpoint_is_not_replaced(tmp_path):
+    np.savez(tmp_path / "checkpoint-000001.npz", weights=np.ones(3))
+    with pytest.raises(mpfl.InputError, match="not one of mpfl's"):
+        mpfl.solve(mpfl.games.quadratic(), checkpoint=tmp_path)
+    assert list(np.load(tmp_path / "checkpoint-000001.npz")) == ["weights"]

@@ -13,6 +13,7 @@ import typer
 from mpfl.cli import options
 from mpfl.runners.grpc.settings import DEFAULT_ADDRESS, DEFAULT_DAYS, DEFAULT_TIMEOUT
 from mpfl.text import printable
+from mpfl.validation import MOST_SECONDS, MOST_SEED
 
 app = typer.Typer()
 credentials_app = typer.Typer(no_args_is_help=True, help="Make and manage a federation's keys and certificates.")
@@ -49,7 +50,8 @@ def serve(
     ] = DEFAULT_ADDRESS,
     credentials: Credentials = _FOLDER,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="Stop if a player is silent for this long.")
+        float,
+        typer.Option(min=0, max=MOST_SECONDS, metavar="SECONDS", help="Stop if a player is silent for this long."),
     ] = DEFAULT_TIMEOUT,
     checkpoint: Annotated[
         Path | None,
@@ -60,7 +62,8 @@ def serve(
         ),
     ] = None,
     checkpoint_seconds: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="The least time between two checkpoints.")
+        float | None,
+        typer.Option(min=0, max=MOST_SECONDS, metavar="SECONDS", help="The least time between two checkpoints."),
     ] = None,
 ) -> None:
     """Coordinate a federation, from the game's public description alone. Run it again to resume."""
@@ -121,14 +124,18 @@ def join(
     ] = None,
     as_json: options.AsJson = False,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="Give up if the coordinator is away for this long.")
+        float,
+        typer.Option(
+            min=0, max=MOST_SECONDS, metavar="SECONDS", help="Give up if the coordinator is away for this long."
+        ),
     ] = DEFAULT_TIMEOUT,
     checkpoint: Annotated[
         Path | None,
         typer.Option(metavar="DIR", file_okay=False, help="Keep checkpoints here, and not with the credentials."),
     ] = None,
     private_seed: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Fix this player's sampling, which is secret otherwise.")
+        int | None,
+        typer.Option(min=0, max=MOST_SEED, metavar="N", help="Fix this player's sampling, which is secret otherwise."),
     ] = None,
 ) -> None:
     """Play in a federation as the player whom the certificate names, from its own files alone."""
@@ -201,7 +208,9 @@ def sign(
     request: Annotated[Path, typer.Argument(metavar="REQUEST", help="The player's player.csr.")],
     answer: Annotated[Path, typer.Argument(metavar="ANSWER", dir_okay=False, help="The file to send back.")],
     credentials: Credentials = _FOLDER,
-    days: Annotated[float, typer.Option(metavar="N", help="How long the certificate lasts.")] = DEFAULT_DAYS,
+    days: Annotated[
+        float, typer.Option(min=0, max=3650, metavar="N", help="How long the certificate lasts.")
+    ] = DEFAULT_DAYS,
     replace: Annotated[bool, typer.Option("--replace", help="Lock out this player's earlier key.")] = False,
 ) -> None:
     """As the coordinator: admit a player, by signing its request."""

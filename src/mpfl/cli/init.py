@@ -1,5 +1,6 @@
 """`mpfl init`."""
 
+import os
 import shlex
 from enum import StrEnum
 from importlib import resources
@@ -28,7 +29,7 @@ def init(
     """Write a small working game to edit. No existing file is replaced."""
     templates = resources.files("mpfl.cli").joinpath("templates", kind).iterdir()
     files = {folder / template.name.removesuffix(".template"): template for template in templates}
-    if taken := sorted(str(path) for path in files if path.exists()):
+    if taken := sorted(str(path) for path in files if os.path.lexists(path)):
         raise InputError(f"Nothing was written, because it would replace {', '.join(taken)}. Choose another folder.")
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ def parse_compressor(text: str) -> Compressor:
     name, _, number = text.strip().lower().partition(":")
     if name == "natural" and not number:
         return Natural()
-    if name in _COMPRESSORS and number.isdecimal():
+    if name in _COMPRESSORS and number.isdecimal() and len(number) < 100:
         return _COMPRESSORS[name](int(number))
     raise InputError(f"unknown compressor {text!r}: write randk:K, topk:K, quantize:BITS or natural")
 

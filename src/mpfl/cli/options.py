@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mpfl.errors import InputError
+from mpfl.validation import MOST_BATCH, MOST_BUDGET, MOST_LOCAL_STEPS
 
 if TYPE_CHECKING:
     from mpfl.rounds.method import Method
@@ -46,17 +47,24 @@ MethodName = Annotated[
     _method("--method", metavar="NAME", help="auto needs no tuning. The paper's: pearl-sgd, c-pearl-svrg, and so on."),
 ]
 StepSize = Annotated[str | None, _method(metavar="G", help="A number, or `theory` for the guaranteed one.")]
-LocalSteps = Annotated[int | None, _method(min=1, metavar="T", help="Gradient steps of each player in a round.")]
-BatchSize = Annotated[int | None, _method(min=1, metavar="B", help="Samples in a step. All of them if not given.")]
+LocalSteps = Annotated[
+    int | None, _method(min=1, max=MOST_LOCAL_STEPS, metavar="T", help="Gradient steps of each player in a round.")
+]
+BatchSize = Annotated[
+    int | None, _method(min=1, max=MOST_BATCH, metavar="B", help="Samples in a step. All of them if not given.")
+]
 CompressorName = Annotated[
     str | None, _method("--compressor", metavar="NAME", help="How increments are compressed, such as randk:200.")
 ]
-Proximal = Annotated[float | None, _method(metavar="L", help="The weight of a proximal term against drift.")]
+Proximal = Annotated[
+    float | None, _method(min=0, max=1e300, metavar="L", help="The weight of a proximal term against drift.")
+]
 
 Tol = Annotated[str | None, _budget(metavar="EPS", help="The tolerance, or `none` to run the whole budget.")]
-MaxRounds = Annotated[int | None, _budget(min=0, metavar="N", help="Stop after this many rounds.")]
+MaxRounds = Annotated[int | None, _budget(min=0, max=MOST_BUDGET, metavar="N", help="Stop after this many rounds.")]
 MaxBits = Annotated[
-    float | None, _budget(min=0, metavar="N", help="Stop after this many bits, both ways, such as 1e8.")
+    float | None,
+    _budget(min=0, max=MOST_BUDGET, metavar="N", help="Stop after this many bits, both ways, such as 1e8."),
 ]
 
 
@@ -151,7 +159,7 @@ def chosen_settings(assignments: list[str] | None) -> dict[str, Any]:
             raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
         try:
             settings[key] = tomllib.loads(f"value = {value}")["value"]
-        except (tomllib.TOMLDecodeError, RecursionError):
+        except (ValueError, RecursionError):
             settings[key] = value
     return settings
 

@@ -5,6 +5,7 @@ import numpy as np
 from mpfl.arrays import Array
 from mpfl.game.game import Game
 from mpfl.game.player import Player
+from mpfl.validation import MOST_SEED, require_count, require_number, require_room
 
 
 def quadratic(
@@ -15,6 +16,12 @@ def quadratic(
     A and Bᵢⱼ (i < j) are symmetric, with random eigenvectors and eigenvalues uniform on [0.01, 0.1] and on
     [0, `coupling`]; Bⱼᵢ = −Bᵢⱼᵀ. The paper does not state a or the start: both are standard normal.
     """
+    require_count("seed", seed, MOST_SEED, least=0)
+    require_count("players", players, 1000)
+    require_count("dimension", dimension)
+    require_count("samples", samples)
+    require_number("coupling", coupling)
+    require_room("this game's data", int(samples) * (int(players) * int(dimension)) ** 2)
     rng = np.random.default_rng(seed)
 
     def symmetric(low: float, high: float) -> np.ndarray:

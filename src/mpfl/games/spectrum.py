@@ -6,6 +6,7 @@ from mpfl.arrays import Array
 from mpfl.game.game import Game
 from mpfl.game.observation import Neighbors
 from mpfl.game.player import Player
+from mpfl.validation import MOST_SEED, require_count, require_number, require_room
 
 TRUTH = np.array([0.3, 0.3, 0.3, 0.0, 0.0, 0.3, 0.3, 0.3])
 """The two transmitters' coefficients on the four basis functions."""
@@ -23,6 +24,12 @@ def spectrum(seed: int = 0, *, sensors: int = 10, antennas: int = 10, samples: i
     and 0.8 and deviation 0.1. In Φ̂ each gain is off by 10% (one deviation), the noise has deviation 0.1, and the start
     is 0.
     """
+    require_count("seed", seed, MOST_SEED, least=0)
+    require_count("sensors", sensors, 10_000)
+    require_count("antennas", antennas)
+    require_count("samples", samples)
+    require_number("eta", eta)
+    require_room("this game's data", int(samples) * (160 * int(antennas) + 72 * int(sensors)))
     rng = np.random.default_rng(seed)
     basis = np.exp(-0.5 * ((np.linspace(0, 1, 20)[:, None] - np.array([0.2, 0.4, 0.6, 0.8])) / 0.1) ** 2)
 

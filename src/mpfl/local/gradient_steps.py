@@ -1,7 +1,6 @@
 """The local work of the paper's Algorithm 1."""
 
 from collections.abc import Callable
-from numbers import Real
 
 import equinox as eqx
 import jax
@@ -13,9 +12,16 @@ from mpfl.arrays import Array, PyTree, to_numpy
 from mpfl.errors import InputError
 from mpfl.local.estimators import Estimator
 from mpfl.local.work import LocalWork, Proposal, Situation
-from mpfl.messages.compressors import require_count
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.objective import Objective
+from mpfl.validation import (
+    MOST_BATCH,
+    MOST_LOCAL_STEPS,
+    MOST_NUMBERS,
+    require_count,
+    require_positive,
+    require_room,
+)
 
 StepSize = float | Callable[[Array], Array] | str
 """A number, a schedule from the global step k to γ_k (as Optax's are), or `"theory"`."""
@@ -38,9 +44,9 @@ class GradientSteps(LocalWork):
         batch_size: int | None = None,
         proximal: float | None = None,
     ) -> None:
-        require_count("local_steps", local_steps)
+        require_count("local_steps", local_steps, MOST_LOCAL_STEPS)
         if batch_size is not None:
-            require_count("batch_size", batch_size)
+            require_count("batch_size", batch_size, MOST_BATCH)
         self.estimator = estimator
         # Numbers are held as arrays, so that another value needs no new compilation.
         given = callable(step_size) or (isinstance(step_size, str) and step_size == "theory")
@@ -52,6 +58,10 @@ class GradientSteps(LocalWork):
     def prepare(self, group: Group, seed: np.uint64) -> Group:
         if group.sampler is not None and (self.estimator.needs_table or self.batch_size is None):
             raise InputError("its data is a sampler, which has no full gradient: use an SGD method with a batch_size")
+        if batch_size := self._batch_size(group):
+            draws, table = len(group) * batch_size, sum(column.size for column in jax.tree.leaves(group.table))
+            require_room(f"drawing {self.local_steps:,} batches of {batch_size:,}", draws * self.local_steps)
+            require_room(f"a batch of {batch_size:,}", table // group.samples * batch_size, max(table, MOST_NUMBERS))
         return group
 
     def propose(self, prepared: Group, situation: Situation, memory: None) -> Proposal:
@@ -94,6 +104,5 @@ def _descend(work: GradientSteps, group: Group, x: Array, others: Array, streams
 
 def _positive(name: str, value: object) -> np.ndarray:
     number = value.item() if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0 else value
-    if not isinstance(number, Real) or not 0 < float(number) < np.inf:
-        raise InputError(f"{name} must be a positive number, not {value!r}")
+    require_positive(name, number)
     return np.array(number, dtype=np.float64)

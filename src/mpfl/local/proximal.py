@@ -9,8 +9,8 @@ from mpfl.local.minimiser import evaluate
 from mpfl.local.responder import Responder
 from mpfl.local.survey import Response, Survey
 from mpfl.local.work import Control, LocalWork, Mode, Proposal, Situation
-from mpfl.messages.compressors import require_count
 from mpfl.oracles.jax.group import Group
+from mpfl.validation import require_count
 
 
 class Memory(NamedTuple):

@@ -5,7 +5,6 @@ Every built-in `decode` is exact arithmetic, so that all machines arrive at the 
 
 import math
 from abc import abstractmethod
-from numbers import Integral
 from typing import ClassVar
 
 import equinox as eqx
@@ -17,6 +16,7 @@ from mpfl import randomness
 from mpfl.arrays import Array, Part, PyTree, to_numpy
 from mpfl.errors import InputError
 from mpfl.messages.packing import pack, unpack
+from mpfl.validation import require_count
 
 _SHORT = 32
 
@@ -234,10 +234,3 @@ class Natural(Compressor):
 
     def omega(self, dimension: int) -> float:
         return 1 / 8
-
-
-def require_count(name: str, value: object, most: float = math.inf) -> None:
-    """Raise `InputError` unless `value` is a whole number from 1 to `most`."""
-    if not isinstance(value, Integral) or not 1 <= int(value) <= most:
-        limits = "of at least 1" if most == math.inf else f"from 1 to {most}"
-        raise InputError(f"{name} must be a whole number {limits}, not {value!r}")

@@ -7,6 +7,7 @@ import numpy as np
 from mpfl.arrays import Array
 from mpfl.messages.compressors import Compressor
 from mpfl.messages.packing import pack, unpack
+from mpfl.validation import require_count
 
 _EXPONENT_BITS = 5
 _NOT_FINITE = -128
@@ -21,6 +22,9 @@ class Minifloat(Compressor):
 
     bits: int
     traceable: ClassVar[bool] = False
+
+    def __check_init__(self) -> None:
+        require_count("Minifloat's bits", self.bits, most=32, least=6)
 
     def encode_rows(self, rows: Array, streams: Array) -> tuple[Array, Array]:
         sizes = np.abs(rows)

@@ -16,6 +16,7 @@ from mpfl.rounds.history import History
 from mpfl.rounds.result import EquilibriumCheck, Result
 from mpfl.rounds.round import Opening, play_round
 from mpfl.status import Status
+from mpfl.validation import MOST_BUDGET, require_number
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,11 @@ class Limits:
     def __post_init__(self) -> None:
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 < self.tol < 1):
             raise InputError(f"tol must be None or a number between 0 and 1, not {self.tol!r}")
-        if not (isinstance(self.max_rounds, Real) and self.max_rounds >= 0 and self.max_rounds % 1 == 0):
+        require_number("max_rounds", self.max_rounds, most=MOST_BUDGET)
+        if self.max_rounds % 1:
             raise InputError(f"max_rounds must be a whole number, not {self.max_rounds!r}")
-        if self.max_bits is not None and not (isinstance(self.max_bits, Real) and 0 <= self.max_bits < math.inf):
-            raise InputError(f"max_bits must be None or a number of bits, not {self.max_bits!r}")
+        if self.max_bits is not None:
+            require_number("max_bits", self.max_bits, most=MOST_BUDGET)
 
 
 class Run:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from numbers import Integral, Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,6 +27,7 @@ from mpfl.runners.watch import watching
 from mpfl.storage.archive import reserved
 from mpfl.storage.checkpoints import DEFAULT_SECONDS, Checkpoints
 from mpfl.storage.description import describe_game, digest
+from mpfl.validation import MOST_SEED, require_count, require_number
 
 PROGRESS_SECONDS = 5.0
 _MOST_SETBACKS = 10
@@ -54,10 +54,8 @@ class Job:
     def __post_init__(self) -> None:
         if not isinstance(self.method, Method):
             raise InputError(f"the method must be one such as mpfl.auto() or mpfl.pearl_svrg(...), not {self.method!r}")
-        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**64:
-            raise InputError(f"the seed must be a whole number from 0 to 2**64 - 1, not {self.seed!r}")
-        if not (isinstance(self.checkpoint_seconds, Real) and self.checkpoint_seconds >= 0):
-            raise InputError(f"checkpoint_seconds must be a number of at least 0, not {self.checkpoint_seconds!r}")
+        require_count("the seed", self.seed, MOST_SEED, least=0)
+        require_number("checkpoint_seconds", self.checkpoint_seconds)
 
     def server(self) -> Server:
         return Server(self.roster, self.method, seed=self.seed, tol=self.limits.tol)

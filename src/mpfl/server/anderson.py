@@ -8,7 +8,7 @@ import equinox as eqx
 import numpy as np
 from numpy.linalg import norm
 
-from mpfl.messages.compressors import require_count
+from mpfl.validation import require_count
 
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 12, 300
 _MOST_STORED_VALUES = 2**22

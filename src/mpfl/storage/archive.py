@@ -96,6 +96,17 @@ class CheckpointStore:
         suffixes = [path.stem.removeprefix(f"{self._stem}-") for path in self.folder.glob(f"{self._stem}-*.npz")]
         return sorted((int(suffix) for suffix in suffixes if suffix.isdecimal()), reverse=True)
 
+    def require_own(self, entry: str) -> None:
+        """Refuse a folder in which a whole archive without this entry, so another program's, would be replaced."""
+        for path in map(self._path, self.numbers()):
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    foreign = f"{entry}.npy" not in archive.namelist() and archive.testzip() is None
+            except Exception:  # damaged, which is found and told when it is read
+                continue
+            if foreign:
+                raise InputError(f"{path} is not one of mpfl's checkpoints, and is not replaced. Choose another folder")
+
     def read(self, number: int) -> Snapshot:
         return read_archive(self._path(number))
 

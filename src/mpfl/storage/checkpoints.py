@@ -44,6 +44,7 @@ class Checkpoints:
     def __init__(self, folder: Path, identity: dict[str, Any], seconds: float, *, lasting: bool) -> None:
         prepare(folder)
         self._store, self._seconds, self._lasting = CheckpointStore(folder), seconds, lasting
+        self._store.require_own("identity")
         self._identity = json.dumps(identity)
         self._fingerprints: np.ndarray | None = None
         self.number = 0

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.colors
 import matplotlib.image
 import numpy as np
 import pandas as pd
@@ -156,15 +157,26 @@ def test_bad_input_is_one_line(command, message):
     assert (run.exit_code, message in run.stderr, run.stderr.count("\n")) == (2, True, 1)
 
 
-def test_the_quick_reproduction_draws_every_figure_and_judges_nothing():
-    # In a process of its own, since it sets up the compiler before that loads.
-    subprocess.run([sys.executable, "-m", "mpfl", "reproduce", "--quick", "--out", "out"], check=True)
+def test_the_quick_reproduction_is_marked_and_true_in_kind_and_judges_nothing():
+    assert mpfl("reproduce --quick --out out").exit_code == 0
     for name in FIGURES:
-        assert matplotlib.image.imread(f"out/{name}.png").std() > 0.05
+        image = matplotlib.image.imread(f"out/{name}.png")
+        assert image.std() > 0.05
+        assert (np.abs(image[..., :3] - matplotlib.colors.to_rgb("firebrick")).max(-1) < 0.02).sum() > 20  # the mark
         assert Path(f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
         curves = pd.read_csv(f"out/{name}.csv")
         assert np.isfinite(curves["error"]).all()
         assert curves["error"].min() < 1 == curves["error"][0]
+    for name, converging, stuck in [
+        ("figure-2", "c-pearl-sgd", "naive-pearl-sgd"),
+        ("figure-3", "c-pearl-svrg", "c-pearl-sgd"),
+        ("figure-3", "pearl-svrg", "pearl-sgd"),
+        ("figure-4", "pearl-svrg", "pearl-sgd"),
+        ("appendix-c", "DIANA", "QSGD"),
+        ("appendix-c", "c-pearl-sgd", "QSGD"),
+    ]:
+        ends = pd.read_csv(f"out/{name}.csv").groupby("method")["error"].last()
+        assert ends[converging] < ends[stuck] / 20
     claims = pd.read_csv("out/claims.csv")
     assert (set(claims["figure"]), set(claims["held"])) == (set(FIGURES), {"not judged"})
     page = (DOCS / "reproduction.md").read_text()

@@ -41,7 +41,7 @@ def test_a_stall_is_told_from_convergence_rounding_and_no_progress(rows, stalls,
 
 def test_a_cost_claim_states_its_figures_and_fails_if_nobody_arrives():
     quick, slow = (Curve.of("method", [history(digits)]) for digits in (0.0101, 0.001))
-    assert claims.cheaper("", quick, [slow], 1e-1, "bits") == ("", "bits to 1e-01: 1,000 against 10,000", True)
+    assert claims.cheaper("", quick, [slow], 1e-1, "bits") == ("", "bits to 1e-01: 1,000 against 10,000", True, "")
     assert not claims.cheaper("", slow, [quick], 1e-1, "bits").held
     assert not claims.cheaper("", slow, [slow], 1e-9, "bits").held
 
@@ -58,6 +58,14 @@ def test_claims_follow_the_curves(judge, svrg_speed):
     }
     assert all(claim.held for claim in judge(made_up(as_the_paper_says)))
     assert not any(claim.held for claim in judge(made_up(dict.fromkeys(as_the_paper_says, history(1e-5)))))
+
+
+def test_a_failure_that_our_own_choices_cause_is_not_laid_at_the_papers_door():
+    names = "pearl-sgd", "pearl-svrg", "c-pearl-sgd", "c-pearl-svrg"
+    speeds = {1: 0.002, 5: 0.001, 20: 0.004}  # our τ = 5 is the slowest
+    runs = made_up({(name, tau): history(speed) for name in names for tau, speed in speeds.items()})
+    assert [claim.verdict for claim in claims.of_figure_3(runs) if "τ" in claim.statement] == ["yes", "yes"]
+    assert claims.of_figure_4(runs)[0].verdict.startswith("cannot be judged")
 
 
 def test_qsgd_stalls_and_diana_converges_and_both_are_gradient_descent_uncompressed():

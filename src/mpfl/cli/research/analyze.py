@@ -43,7 +43,8 @@ def analyze(
     as_json: options.AsJson = False,
     settings: options.Settings = None,
     target: Annotated[
-        float, typer.Option(metavar="ERROR", help="The ‖x − x*‖²/‖x₀ − x*‖² to predict rounds and bits for.")
+        float,
+        typer.Option(min=0, max=1, metavar="ERROR", help="The ‖x − x*‖²/‖x₀ − x*‖² to predict rounds and bits for."),
     ] = 1e-6,
     step_size: options.StepSize = "theory",
     local_steps: options.LocalSteps = common.LOCAL_STEPS,

@@ -11,6 +11,7 @@ from mpfl.cli import options
 from mpfl.cli.research import common
 from mpfl.errors import InputError
 from mpfl.text import printable
+from mpfl.validation import MOST_RUNS
 
 if TYPE_CHECKING:
     from mpfl.game.game import Game
@@ -35,7 +36,9 @@ def compare(
     ] = None,
     as_json: options.AsJson = False,
     settings: options.Settings = None,
-    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each setting, with seeds from 0.")] = 3,
+    seeds: Annotated[
+        int, typer.Option(min=1, max=MOST_RUNS, metavar="N", help="Runs of each setting, with seeds from 0.")
+    ] = 3,
     reference: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Measure errors from this result, saved by `solve --out`.")
     ] = None,

@@ -12,6 +12,7 @@ from mpfl.errors import InputError
 from mpfl.research import plots
 from mpfl.research.paper import figures
 from mpfl.research.paper.experiments import Experiments
+from mpfl.research.paper.sheet import mark_as_quick
 from mpfl.research.sweep.outcome import write_frame
 from mpfl.storage.folder import Destination
 
@@ -40,7 +41,7 @@ def reproduce(
     Args:
         out: The folder.
         names: Which of `FIGURES` to draw. By default, all.
-        quick: Use a small budget, on which the claims are measured but not judged.
+        quick: Draw small versions, marked as such, whose claims are measured but not judged.
         announce: Called with each PNG file once it is written.
         placement: `runner`, `workers`, `ray_address` and `progress`, as for `sweep`.
     """
@@ -58,6 +59,8 @@ def reproduce(
         # The figures' margins are made for the default style.
         with matplotlib.style.context("default"):
             exhibit = FIGURES[name](experiments)
+            if quick:
+                mark_as_quick(exhibit.figure)
             with places[name].saving() as folder:
                 for kind in ("png", "pdf"):
                     plots.save(exhibit.figure, folder / f"{name}.{kind}", dpi=110, draft=quick)
@@ -66,7 +69,7 @@ def reproduce(
                     write_frame(folder / f"{name}-runs.csv", exhibit.runs)
         announce(out / f"{name}.png")
         for claim in exhibit.claims:
-            held = "not judged" if quick else "yes" if claim.held else "no"
+            held = "not judged" if quick else claim.verdict
             rows.append({"figure": name, "claim": claim.statement, "measured": claim.measured, "held": held})
     table = pd.DataFrame(rows)
     lines = [[heading.capitalize() for heading in table], ["---"] * table.shape[1], *table.to_numpy()]

@@ -61,6 +61,13 @@ class Sheet:
         )
 
 
+def mark_as_quick(figure: Figure) -> None:
+    """Say on each panel, since one may be cut out alone, that these are not the paper's settings."""
+    for ax in figure.axes:
+        mark = "Quick run: not the paper's settings"
+        ax.text(0.02, 0.02, mark, transform=ax.transAxes, color="firebrick", fontsize=8, fontweight="bold")
+
+
 def share_heights(axes: Sequence[Axes]) -> None:
     """Give a row of panels one y axis."""
     bottoms, tops = zip(*(ax.get_ylim() for ax in axes), strict=True)

@@ -16,7 +16,6 @@ from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.local.gradient_steps import StepSize
-from mpfl.messages.compressors import require_count
 from mpfl.research.reference import NoEquilibrium, equilibrium
 from mpfl.research.sweep.fingerprint import fingerprints
 from mpfl.research.sweep.grid import Methods, list_seeds, list_settings, resolve
@@ -27,6 +26,7 @@ from mpfl.research.sweep.trial import Outcome, Terms, run_trial
 from mpfl.rounds.result import Result
 from mpfl.rounds.run import Limits
 from mpfl.runners.planning import strategies_of
+from mpfl.validation import require_count
 
 Map = Callable[[Callable[[Any, Any], Any], Any, Sequence[Any]], Generator[tuple[int, Any], None, None]]
 """(function, shared, items) → each item's index and `function(shared, item)`, in any order."""

@@ -17,8 +17,7 @@ from mpfl.local.gradient_steps import GradientSteps
 from mpfl.research import theory
 from mpfl.research.theory.coverage import with_steps
 from mpfl.rounds.method import Method
-
-MAX_RUNS = 100_000
+from mpfl.validation import MOST_RUNS
 
 Methods = Method | Iterable[Method] | Mapping[str, Method]
 
@@ -54,8 +53,8 @@ def list_settings(methods: Methods, step_sizes: Any, local_steps: Any, seeds: in
     named = _named(methods)
     taus = [None] if local_steps is None else _listed("local_steps", local_steps)
     steps = [None] if step_sizes is None else _listed("step_sizes", step_sizes)
-    if (runs := math.prod([len(named), len(taus), len(steps), seeds])) > MAX_RUNS:
-        raise InputError(f"this sweep has {runs:,} runs, and the limit is {MAX_RUNS:,}")
+    if (runs := math.prod([len(named), len(taus), len(steps), seeds])) > MOST_RUNS:
+        raise InputError(f"this sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}")
     if sum(map(callable, steps)) > 1:
         raise InputError("to compare schedules, give each its own method and name: {'cosine': method, ...}")
 
@@ -97,9 +96,9 @@ def _compressor_name(method: Method) -> str:
 
 def _listed(what: str, values: Any) -> list[Any]:
     single = isinstance(values, str) or not np.iterable(values)
-    listed = [values] if single else list(islice(values, MAX_RUNS + 1))
+    listed = [values] if single else list(islice(values, MOST_RUNS + 1))
     if not listed:
         raise InputError(f"a sweep needs at least one of {what}")
-    if len(listed) > MAX_RUNS:
-        raise InputError(f"there are more {what} than the limit of {MAX_RUNS:,} runs")
+    if len(listed) > MOST_RUNS:
+        raise InputError(f"there are more {what} than the limit of {MOST_RUNS:,} runs")
     return listed

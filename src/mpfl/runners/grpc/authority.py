@@ -46,9 +46,9 @@ class Authority:
         folder = Path(folder)
         if (folder / "authority.crt").exists():
             raise InputError(f"{folder} holds an authority already. A new one would lock out all its players")
-        for name in ("authority.key", "coordinator.key", "coordinator.crt"):
-            if os.path.lexists(folder / name):
-                raise InputError(f"{folder / name} exists, and is not replaced. Choose another folder, or move it away")
+        for path in (folder / "authority.key", folder / "coordinator.key", folder / "coordinator.crt"):
+            if os.path.lexists(path):
+                raise InputError(f"{path} exists, and is not replaced. Choose another folder, or move it away")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / "admitted").mkdir(exist_ok=True)
         key, own_key = certificates.new_key(), certificates.new_key()

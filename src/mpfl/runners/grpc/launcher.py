@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mpfl.compile_cache import start_afresh_on_damage
 from mpfl.errors import InputError, MpflError
 from mpfl.files import atomic_write
 from mpfl.runners.grpc.member import join
@@ -35,6 +36,7 @@ def main() -> None:
         orders: Orders = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):
         return
+    start_afresh_on_damage()
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     running: dict[Any, tuple[str, Any]] = {}
     restarts: Counter[str] = Counter()

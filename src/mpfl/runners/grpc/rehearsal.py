@@ -41,6 +41,9 @@ class GrpcRunner(Runner):
 
     timeout: float = settings.DEFAULT_TIMEOUT
 
+    def __post_init__(self) -> None:
+        settings.require_timeout(self.timeout)
+
     def run(self, game: Game, job: Job) -> Result:
         if len(game.players) > MOST_PLAYERS:
             raise InputError(

@@ -1,10 +1,9 @@
 """What both ends of a federation's streams agree on."""
 
-import math
 import re
-from numbers import Real
 
 from mpfl.errors import InputError
+from mpfl.validation import MOST_SECONDS, require_positive
 
 PROTOCOL = 2  # to be raised with any change to wire.proto, to a payload, or to what a compressor decodes
 SERVICE, METHOD = "mpfl.Federation", "Play"
@@ -33,5 +32,4 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def require_timeout(timeout: float) -> None:
-    if not (isinstance(timeout, Real) and 0 < timeout < math.inf):
-        raise InputError(f"the timeout must be a positive number of seconds, not {timeout!r}")
+    require_positive("the timeout", timeout, MOST_SECONDS, "number of seconds")

@@ -5,15 +5,14 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from mpfl.errors import InputError
 from mpfl.game.game import Game
-from mpfl.messages.compressors import require_count
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.result import Result
 from mpfl.runners.job import Job, Runner
 from mpfl.runners.ray.actors import Actors, Assignment
 from mpfl.runners.ray.connection import connect, plain_errors
 from mpfl.runners.remote.players import RemotePlayers
+from mpfl.validation import MOST_COUNT, MOST_SECONDS, require_count, require_number, require_positive
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,9 @@ class RayRunner(Runner):
     def __post_init__(self) -> None:
         if self.workers is not None:
             require_count("workers", self.workers)
-        if not (self.num_cpus >= 0 and self.num_gpus >= 0 and self.timeout > 0):
-            raise InputError("num_cpus and num_gpus must not be negative, and the timeout must be positive")
+        require_number("num_cpus", self.num_cpus, most=MOST_COUNT)
+        require_number("num_gpus", self.num_gpus, most=MOST_COUNT)
+        require_positive("the timeout", self.timeout, MOST_SECONDS, "number of seconds")
 
     def run(self, game: Game, job: Job) -> Result:
         server, ray, count = job.server(), connect(self.address), len(game.players)
