@@ -29,6 +29,10 @@ def stepping(**settings):
     return mpfl.pearl_prox(**{"step_size": 0.1, "local_steps": 1, "proximal": 1.0} | settings)
 
 
+def private(**settings):
+    return mpfl.Privacy(**{"epsilon": 1, "delta": 1e-5} | settings)
+
+
 def checking(**settings):
     return mpfl.check_equilibrium(GAME, [np.zeros(2)] * 2, **settings)
 
@@ -38,6 +42,8 @@ NUMBERS = {
     sweeping: ["max_rounds", "max_bits", "seeds", "workers", "step_sizes", "local_steps"],
     stepping: ["step_size", "local_steps", "batch_size", "proximal"],
     checking: ["tol", "seed"],
+    mpfl.train: ["learning_rate", "local_steps", "batch_size", "compression", "participation", "patience"],
+    private: ["epsilon", "delta", "clip", "rounds", "secret"],
     mpfl.RandK: ["k"],
     mpfl.TopK: ["k"],
     mpfl.Quantize: ["bits"],

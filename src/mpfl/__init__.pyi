@@ -9,6 +9,9 @@ from .game.constraints import FixedTotal as FixedTotal
 from .game.constraints import Projection as Projection
 from .game.constraints import Simplex as Simplex
 from .game.game import Game as Game
+from .game.learner import Learner as Learner
+from .game.learner import Privacy as Privacy
+from .game.learner import distance as distance
 from .game.observation import Mean as Mean
 from .game.observation import Neighbors as Neighbors
 from .game.observation import Sum as Sum
@@ -16,6 +19,7 @@ from .game.player import Loader as Loader
 from .game.player import Player as Player
 from .game.roster import Roster as Roster
 from .game.shared import OnTotal as OnTotal
+from .game.weights import shared_weights as shared_weights
 from .local.estimators import SGD as SGD
 from .local.estimators import SVRG as SVRG
 from .local.estimators import Estimator as Estimator
@@ -44,6 +48,7 @@ from .methods import pearl_prox as pearl_prox
 from .methods import pearl_sgd as pearl_sgd
 from .methods import pearl_svrg as pearl_svrg
 from .methods import strategy_pearl_sgd as strategy_pearl_sgd
+from .methods import train as train
 from .oracles.numpy import Oracle as Oracle
 from .report.page import write_report as write_report
 from .research import plots as plots
@@ -54,6 +59,7 @@ from .research.sweep import sweep as sweep
 from .rounds.method import Method as Method
 from .rounds.result import EquilibriumCheck as EquilibriumCheck
 from .rounds.result import NotConverged as NotConverged
+from .rounds.result import Progress as Progress
 from .rounds.result import Result as Result
 from .rounds.result import Status as Status
 from .runners.grpc import Authority as Authority

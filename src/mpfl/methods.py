@@ -6,15 +6,19 @@ the global step or, where Theorem 4.3 applies, `"theory"`; `local_steps` is τ; 
 """
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mpfl.errors import InputError
 from mpfl.local.estimators import SGD, SVRG
 from mpfl.local.gradient_steps import GradientSteps, StepSize
 from mpfl.local.proximal import ProximalResponse
+from mpfl.local.training import LocalTraining
 from mpfl.messages.compressors import Uncompressed
 from mpfl.messages.minifloat import Minifloat
 from mpfl.rounds.method import Compressors, Method
 from mpfl.server.anderson import Anderson
+from mpfl.server.training import Train
 
 
 def auto(*, memory: int | None = None, samples: int = 65_536) -> Method:
@@ -25,6 +29,38 @@ def auto(*, memory: int | None = None, samples: int = 65_536) -> Method:
         samples: How many samples a player with a sampler draws, once, to stand for its distribution.
     """
     return Method(ProximalResponse(samples), Minifloat(22), Anderson(memory), name="auto")
+
+
+def train(
+    optimizer: Any = None,
+    *,
+    learning_rate: float | None = None,
+    local_steps: int | Sequence[int] | Mapping[str, int] | None = None,
+    batch_size: int | None = None,
+    compression: float | None = None,
+    participation: float = 1.0,
+    patience: int | None = 10,
+    monitor: str | None = None,
+) -> Method:
+    """The method for learners: local steps of an optimiser, and compressed increments up and down.
+
+    It ends as `completed`, after `max_rounds` (by default 50) or when validation stops improving.
+
+    Args:
+        optimizer: An Optax optimiser, or for PyTorch a function from parameters to an optimiser. Each learner keeps its
+            state from round to round. The default is Adam.
+        learning_rate: The default optimiser's, 0.01 unless given. It falls to a tenth over the first 50 rounds.
+        local_steps: The steps in a round: one number, or one for each player, in order or by name. By default a pass
+            over the learner's data, but from 10 to 200; with privacy, 4.
+        batch_size: By default 32; with privacy, 64 on average.
+        compression: How many times fewer bits to send than the shared weights in float32, up and down together. By
+            default 30, and 4 in a game without `observe`.
+        participation: The share of the learners, drawn anew in each round, who take part in it.
+        patience: End when no score on validation data has improved for this many rounds. `None` never does.
+        monitor: The one score to watch for that: `"validation_loss"` or a metric's name.
+    """
+    local = LocalTraining(optimizer, learning_rate, local_steps, batch_size)
+    return Method(None, server=Train(local, compression, participation, patience, monitor), name="train")
 
 
 def pearl_sgd(step_size: StepSize, local_steps: int, batch_size: int | None = None) -> Method:

@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     TABLE = 3
     PROBES = 4
     CHECK = 5
+    PARTICIPANTS = 9
 
 
 def _mix(word: Array) -> Array:

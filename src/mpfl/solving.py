@@ -1,13 +1,14 @@
 """Running a game on a runner."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.rounds.method import Method
-from mpfl.rounds.result import Result
+from mpfl.rounds.result import Progress, Result
 from mpfl.runners.job import Runner
 from mpfl.runners.planning import run
 from mpfl.server.accuracy import DEFAULT_TOL
@@ -27,15 +28,16 @@ def solve(
     start: Result | Sequence[PyTree] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
+    callback: Callable[[Progress], Any] | None = None,
 ) -> Result:
     """Find a Nash equilibrium of `game`.
 
     Args:
         game: The game.
-        method: The default is `auto()`, which has nothing to tune.
+        method: The default is `auto()`, which has nothing to tune, and for learners `train()`.
         tol: The error to reach, as an estimate of ‖x − x*‖/‖x*‖. `None` runs the whole budget and is not a failure.
-        max_rounds: The most rounds to run. By default 10,000 with an accelerating server and 100,000 without, and
-            without limit if `max_bits` is given.
+        max_rounds: The most rounds to run. By default 10,000 with an accelerating server and 100,000 without, 50
+            for learners, and without limit if `max_bits` is given.
         max_bits: The most bits to send, up and down together.
         seed: Fixes all randomness. The same seed gives the same run.
         reference: A known equilibrium, as a list like `result.x`. It adds `error` to the history and changes nothing.
@@ -45,6 +47,7 @@ def solve(
             result, the run also goes on with the random batches and positions, where a list begins them again.
         checkpoint: A folder to save the run in as it goes, and to resume it from.
         progress: Whether to show a progress bar. By default, when standard error is a terminal.
+        callback: Called with a `Progress` after each round. If it returns `True`, the run ends with its result.
 
     Raises:
         InputError: Before any round runs, if the game or a setting cannot be used.
@@ -69,4 +72,5 @@ def solve(
         start=start,
         checkpoint=checkpoint,
         progress=progress,
+        callback=callback,
     )

@@ -8,7 +8,11 @@ class Status(StrEnum):
 
     CONVERGED = "converged"
     COMPLETED = "completed"
-    """`tol=None` asked for the whole budget, and it was run."""
+    """`tol=None` asked for the whole budget, and it was run; or `train` has finished."""
+    STOPPED = "stopped"
+    """The `callback` ended it."""
+    FAILED = "failed"
+    """A player's code raised an exception, a learner's loss turned NaN, or its privacy budget is spent."""
     BUDGET_SPENT = "budget_spent"
     DIVERGED = "diverged"
     STALLED = "stalled"

@@ -1,11 +1,15 @@
+import runpy
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
 import mpfl
-from examples.numpy_oracle import Firm, market
 from mpfl.oracles.jax.stacking import build_groups
 
+EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples" / "numpy_oracle.py")
+Firm, market = EXAMPLE["Firm"], EXAMPLE["market"]
 COSTS = np.array([1.0, 2.0, 4.0])
 
 

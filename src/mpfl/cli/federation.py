@@ -179,7 +179,7 @@ def join(
     else:
         typer.echo(f"The run has ended after {outcome.rounds:,} rounds: {outcome.status.replace('_', ' ')}.")
         typer.echo(printable(f"The strategy of {name} is " + (f"saved in {out}." if out else json.dumps(content["x"]))))
-    raise typer.Exit(0 if outcome.status in (Status.CONVERGED, Status.COMPLETED) else 1)
+    raise typer.Exit(0 if outcome.status in (Status.CONVERGED, Status.COMPLETED, Status.STOPPED) else 1)
 
 
 @credentials_app.command("init")

@@ -12,6 +12,7 @@ from mpfl.game.blame import blaming, naming
 from mpfl.game.observation import Observation
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster, shape_of
+from mpfl.game.weights import is_torch
 
 
 class Game:
@@ -39,6 +40,8 @@ class Game:
             name = f"player-{index}" if player.name is None else str(player.name)
             if name in strategies:
                 raise InputError(f"two players are named {name!r}")
+            if is_torch(player.x0):
+                raise InputError(f"player {name!r}: a PyTorch model plays as mpfl.Learner(loss, model, data)")
             strategies[name] = player.x0
         self.roster = Roster(
             strategies, observe, shared, _contributions(dict(zip(strategies, self.players, strict=True)))

@@ -10,13 +10,15 @@ from mpfl.errors import InputError
 from mpfl.game.observation import Everything, Observation, OnContributions, Sum
 from mpfl.game.shape import Shape
 from mpfl.game.shared import SharedConstraints
+from mpfl.game.weights import SharedWeights, is_torch, shared_weights
 
 
 class Roster:
     """Names, shapes, what players observe, and shared constraints.
 
     Args:
-        strategies: For each player by name, in player order, any value shaped like its strategy.
+        strategies: For each player by name, in player order, any value shaped like its strategy. For a learner,
+            `shared_weights(model, share)`, or a PyTorch model that is shared whole.
         observe: As in `Game`.
         shared: As in `Game`.
         contributions: If players have a `contribution`: for each by name, any value shaped like it.
@@ -33,7 +35,13 @@ class Roster:
             raise InputError("a game needs at least one player")
         if not isinstance(observe, Observation | None):
             raise InputError(f"observe must be Sum(), Mean(), Neighbors(weights) or None, not {observe!r}")
+        strategies = {name: shared_weights(each) if is_torch(each) else each for name, each in strategies.items()}
+        learners = [isinstance(each, SharedWeights) for each in strategies.values()]
+        self.trains = all(learners)
+        """Whether the players are learners."""
         self.names = list(strategies)
+        if any(learners) and not self.trains:
+            raise InputError(f"player {self.names[learners.index(False)]!r} is not a Learner, as the others are")
         self.shapes = [shape_of(strategy, name, "x0") for name, strategy in strategies.items()]
         self.sizes = np.array([shape.size for shape in self.shapes])
         if not self.sizes.all():

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -40,6 +41,8 @@ class Hosted:
     """Where they begin, flat and perhaps outside their sets: `x0`, `start=`, or the point of a hand-over."""
     first_round: int = 0
     """The rounds of the runs that this one continues. Add it to the round when drawing random numbers."""
+    folder: Path | None = None
+    """A private folder of a federation's player, for what must outlast a return to a checkpoint."""
 
     @cached_property
     def _stacked(self) -> tuple[list[Group], Partition]:

@@ -98,8 +98,7 @@ class FlatOracle:
         try:
             yield
         except Exception as error:
-            where = f"{type(self.oracle).__name__}.{method}"
-            raise PlayerFailed(self.name, f"{where} failed: {type(error).__name__}: {error}") from error
+            raise PlayerFailed.by(self.name, f"{type(self.oracle).__name__}.{method}", error) from error
 
 
 def checksum(tree: PyTree) -> int:

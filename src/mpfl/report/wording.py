@@ -78,7 +78,7 @@ def data_size(bits: float) -> str:
 
 def succeeded(result: Result) -> bool:
     """Whether the run did what was asked: it converged, or it had no tolerance and ran its budget."""
-    return result.status in (Status.CONVERGED, Status.COMPLETED)
+    return result.status in (Status.CONVERGED, Status.COMPLETED, Status.STOPPED)
 
 
 def verdict(result: Result) -> str:

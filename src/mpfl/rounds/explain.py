@@ -16,6 +16,8 @@ def explain(
             return f"converged in {rounds:,} rounds"
         case Status.COMPLETED:
             return f"ran the whole budget: {rounds:,} rounds"
+        case Status.STOPPED:
+            return f"stopped by the callback after {rounds:,} rounds"
         case Status.INTERRUPTED:
             return f"interrupted after {rounds:,} rounds"
         case Status.DIVERGED if tunable:

@@ -13,6 +13,7 @@ class History:
     def __init__(self, rows: Rows) -> None:
         self._stretches: list[Rows] = []
         self.rounds, self.bits, self.most_bits_down = -1, 0, 0
+        self.first_distance = float(rows.get("squared_distance", [np.nan])[0])
         self.add(rows)
 
     @staticmethod

@@ -10,7 +10,6 @@ import numpy as np
 from mpfl.arrays import Part
 from mpfl.errors import InputError
 from mpfl.game.roster import Roster
-from mpfl.local.work import LocalWork
 from mpfl.messages.codec import channel_of
 from mpfl.messages.compressors import Compressor, Uncompressed
 from mpfl.messages.transform import Transform
@@ -35,7 +34,7 @@ class Method(Part):
         transforms: What happens, in this order, to every value before it leaves its player.
     """
 
-    local: LocalWork
+    local: Any
     compressor: Compressors = dataclasses.field(default_factory=Uncompressed)
     server: ServerStrategy | Anderson | None = None
     shares_strategy: bool = False

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpfl.errors import MpflError
+from mpfl.game.learner import Spent
 from mpfl.status import Status as Status
 
 
@@ -39,7 +40,9 @@ class Result:
     """The strategies that a run ended on, its verdict and its cost."""
 
     x: list[Any]
-    """Each player's strategy, shaped like its `x0`, in NumPy float64, and inside its own constraint set."""
+    """Each player's strategy, shaped like its `x0`, in NumPy float64, and inside its own constraint set.
+
+    A learner's is its trained model."""
     names: list[str]
     status: Status
     message: str
@@ -59,6 +62,8 @@ class Result:
     """The method, tolerance, budgets, seed and runner, as JSON values."""
     transport: dict[str, int] = field(default_factory=dict)
     """What a runner with a network counted on it."""
+    privacy: dict[str, Spent] = field(default_factory=dict)
+    """For each learner with a privacy budget, by name: the `epsilon` and `delta` that it has spent."""
 
     @property
     def converged(self) -> bool:
@@ -67,6 +72,24 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result {self.status}: {self.rounds} rounds, {self.bits_up + self.bits_down} bits>"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a `callback` is told after each round. `progress["accuracy"]` is any column of the round's history."""
+
+    round: int
+    bits: int
+    """So far, up and down together."""
+    metrics: dict[str, float]
+    """What was measured in this round: `residual`, or with `train` the `loss` and the scores on validation data."""
+
+    @property
+    def residual(self) -> float:
+        return self.metrics.get("residual", np.nan)
+
+    def __getitem__(self, name: str) -> float:
+        return ({"round": self.round, "bits": self.bits} | self.metrics)[name]
 
 
 class NotConverged(MpflError):

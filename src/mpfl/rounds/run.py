@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from mpfl.errors import InputError
+from mpfl.errors import InputError, PlayerFailed
+from mpfl.messages.message import Values
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.explain import explain
-from mpfl.rounds.history import History
-from mpfl.rounds.result import EquilibriumCheck, Result
+from mpfl.rounds.history import COSTS, History
+from mpfl.rounds.result import EquilibriumCheck, Progress, Result
 from mpfl.rounds.round import Opening, play_round
 from mpfl.status import Status
 from mpfl.validation import MOST_BUDGET, require_number
+
+_UNCHECKED = Status.DIVERGED, Status.INTERRUPTED, Status.COMPLETED, Status.STOPPED, Status.FAILED
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Limits:
     tol: float | None
     max_rounds: int
     max_bits: float | None
+    callback: Callable[[Progress], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 < self.tol < 1):
@@ -35,6 +39,8 @@ class Limits:
             raise InputError(f"max_rounds must be a whole number, not {self.max_rounds!r}")
         if self.max_bits is not None:
             require_number("max_bits", self.max_bits, most=MOST_BUDGET)
+        if not (self.callback is None or callable(self.callback)):
+            raise InputError(f"callback must be a function of the progress, not {self.callback!r}")
 
 
 class Run:
@@ -45,6 +51,9 @@ class Run:
         self.status: Status | None = None
         self._checked = False
         """Whether the players have answered the check at the current point."""
+        self._failure: PlayerFailed | None = None
+        self.own_fields: Callable[[Values], dict[str, Any]] = lambda report: {}
+        """The fields of the result that only whoever holds the players can make of their report."""
 
     @staticmethod
     def begin(engine: Engine, limits: Limits, opening: Opening) -> "Run":
@@ -58,6 +67,12 @@ class Run:
     @property
     def residual(self) -> float:
         return self.history.latest().get("residual", math.nan)
+
+    @property
+    def headline(self) -> str:
+        """The one figure to show while it runs."""
+        latest = self.history.latest()
+        return f"loss {latest['loss']:.4g}" if "loss" in latest else f"residual {self.residual:.1e}"
 
     @property
     def fraction_done(self) -> float:
@@ -78,7 +93,11 @@ class Run:
         with np.errstate(all="ignore"):  # non-finite values are part of how a run is judged
             self.status = self._verdict()
             while self.status is None:
-                self.status = self._step()
+                try:
+                    self.status = self._step()
+                except PlayerFailed as failure:  # in the middle of a round, which no snapshot may hold
+                    self.status, self._failure = Status.FAILED, failure
+                    break
                 if self.status is None and not between(self):
                     self.status = Status.INTERRUPTED
                 if keep is not None:
@@ -90,10 +109,21 @@ class Run:
     def _step(self) -> Status | None:
         most = self._affordable_rounds()
         if most <= 0:
-            return Status.COMPLETED if self.limits.tol is None else Status.BUDGET_SPENT
-        self.history.add(self.engine.advance(self.rounds, most))
+            return (
+                Status.COMPLETED if self.limits.tol is None or self.server.strategy.completes else Status.BUDGET_SPENT
+            )
+        callback = self.limits.callback
+        self.history.add(self.engine.advance(self.rounds, most if callback is None else 1))
         self._checked = False
-        return self._verdict()
+        answer = callback and callback(self._progress())
+        status = self._verdict()
+        return status or (Status.STOPPED if _is_true(answer) else None)
+
+    def _progress(self) -> Progress:
+        latest = {name: value for name, value in self.history.latest().items() if name not in COSTS}
+        if "squared_distance" in latest:
+            latest["error"] = latest.pop("squared_distance") / (self.history.first_distance or 1.0)
+        return Progress(self.rounds, self.history.bits, latest)
 
     def _verdict(self) -> Status | None:
         """The strategy's, except that it is for the players to say whether a point is an equilibrium."""
@@ -139,12 +169,14 @@ class Run:
     def _result(self, status: Status, settings: dict[str, Any]) -> Result:
         server, roster, report = self.server, self.server.roster, self.engine.players.report()
         rows, history, check = self.history.rows(), self.history.columns(), None
-        if "content" in report and status not in (Status.DIVERGED, Status.INTERRUPTED, Status.COMPLETED):
+        if "content" in report and status not in _UNCHECKED:
             check = EquilibriumCheck(roster.names, report["gains"], report["distances"], report["content"] != 0)
         message = server.strategy.explain(server.state, status, report)
         outcome: dict[str, Any] = {"multipliers": np.zeros(0)} | server.strategy.outcome(server.state)
+        if self._failure is not None:
+            message = f"{self._failure}. The result is that of the {self.rounds:,} rounds before"
         first_round = server.opening.first_round
-        return Result(
+        result = Result(
             x=roster.unravel(report["x"]),
             names=roster.names,
             status=status,
@@ -158,3 +190,9 @@ class Run:
             settings=settings | ({"first_round": first_round} if first_round else {}),
             **outcome,
         )
+        return replace(result, **self.own_fields(report))
+
+
+def _is_true(answer: Any) -> bool:
+    """`True`, of Python or of an array library. What a logging call happens to return does not end a run."""
+    return answer is True or (getattr(answer, "shape", None) == () and answer.item() is True)

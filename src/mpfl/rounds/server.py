@@ -25,8 +25,9 @@ class Server:
 
     state: State
 
-    def __init__(self, roster: Roster, method: Method, *, seed: int, tol: float | None) -> None:
+    def __init__(self, roster: Roster, method: Method, *, seed: int, tol: float | None, max_rounds: int = 0) -> None:
         self.roster, self.method, self.seed, self.tol = roster, method, seed, tol
+        self.max_rounds = max_rounds
         self.open(Opening())
         if roster.shared is not None and not self.strategy.honours_shared:
             raise InputError(f"method {method.name} cannot honour shared constraints: use the default method")
@@ -48,7 +49,9 @@ class Server:
     def begin(self, received: Values) -> Announcement:
         """Take the players' answers to the strategy's opening."""
         started = self.opening.start is not None or bool(self.opening.stage)
-        setting = Setting(self.roster, self.tol, self.seed, started, received)
+        setting = Setting(
+            self.roster, self.tol, self.seed, started, received, self.max_rounds, self.opening.first_round
+        )
         object.__setattr__(self.strategy, "setting", setting)  # which may be a frozen dataclass
         self.state, announcement = self.strategy.init(setting)
         return announcement
@@ -96,7 +99,8 @@ class Server:
 
     def bits_up(self) -> int:
         """Of the next round, over all players."""
-        total, players = 0, len(self.roster)
+        taking_part = self.strategy.participants(self.state)
+        total, players = 0, len(self.roster) if taking_part is None else int(taking_part.sum())
         for message in self.messages().values():
             if isinstance(message, Compressed):
                 total += self._compressed_bytes

@@ -108,7 +108,7 @@ class Site:
         """A number for each hosted player that changes when its private knowledge does."""
         found = []
         for hosted, x0 in zip(self._parts, self._split(self._x0, self._sizes), strict=True):
-            found.append(hosted.grouping.by_player(list(map(fingerprints, hosted.groups, hosted.grouping.split(x0)))))
+            found.append(fingerprints(hosted, x0))
         return np.concatenate(found)
 
     def open(self, opening: Opening) -> None:

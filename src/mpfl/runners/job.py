@@ -16,6 +16,7 @@ import numpy as np
 from mpfl.errors import InputError, MpflError
 from mpfl.game.game import Game
 from mpfl.game.roster import Roster
+from mpfl.messages.message import Values
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.method import Method
 from mpfl.rounds.result import Result
@@ -50,6 +51,8 @@ class Job:
     checkpoint_seconds: float = DEFAULT_SECONDS
     first_round: int = 0
     """The rounds of the runs that this one continues, whose random numbers it does not draw again."""
+    own_fields: Callable[[Values], dict[str, Any]] | None = None
+    """As in `Run`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.method, Method):
@@ -58,7 +61,9 @@ class Job:
         require_number("checkpoint_seconds", self.checkpoint_seconds)
 
     def server(self) -> Server:
-        return Server(self.roster, self.method, seed=self.seed, tol=self.limits.tol)
+        return Server(
+            self.roster, self.method, seed=self.seed, tol=self.limits.tol, max_rounds=int(self.limits.max_rounds)
+        )
 
     def settings(self, runner: str) -> dict[str, Any]:
         limits = self.limits
@@ -105,6 +110,7 @@ class Job:
             while True:
                 try:
                     run = (checkpoints and checkpoints.resume(*beginning)) or Run.begin(*beginning)
+                    run.own_fields = self.own_fields or run.own_fields
                     return run.finish(self.settings(runner), between, checkpoints.keep if checkpoints else None)
                 except StateLost as lost:
                     if checkpoints is None:
@@ -131,7 +137,7 @@ def _logging_progress(between: Callable[[Run], bool]) -> Callable[[Run], bool]:
         nonlocal due
         if (now := time.monotonic()) >= due:
             due = now + PROGRESS_SECONDS
-            _log.info("round %d, residual %.1e", run.rounds, run.residual)
+            _log.info("round %d, %s", run.rounds, run.headline)
         return between(run)
 
     return logged

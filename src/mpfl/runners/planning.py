@@ -1,24 +1,32 @@
 """From the settings of `solve` to a job, and from a job to its result."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
+from mpfl.game.blame import naming
 from mpfl.game.game import Game
+from mpfl.game.learner import Learner
 from mpfl.game.roster import Roster
-from mpfl.methods import auto
+from mpfl.local.training import reported
+from mpfl.methods import auto, train
 from mpfl.rounds.method import Method
-from mpfl.rounds.result import NotConverged, Result, Status
+from mpfl.rounds.result import NotConverged, Progress, Result, Status
 from mpfl.rounds.run import Limits
 from mpfl.runners.job import Job, Runner
 from mpfl.server.accuracy import DEFAULT_TOL
+from mpfl.server.training import Train
 
+_WEIGHTS_OF_A_LARGE_NETWORK = 5_000
 _RUNNERS = {
     "local": ("mpfl.runners.local", "LocalRunner"),
     "grpc": ("mpfl.runners.grpc.rehearsal", "GrpcRunner"),
@@ -31,7 +39,12 @@ def run(
 ) -> Result:
     """`solve`, for a method whose step size is known."""
     with jax.enable_x64(True):
-        job = plan(game.roster, method, **settings)
+        if game.roster.trains:
+            game, job = _plan_training(game, method, **settings)
+        else:
+            if method is None:
+                _refuse_networks(game)
+            job = plan(game.roster, method, **settings)
         return conclude(find_runner(runner).run(game, job), throw)
 
 
@@ -47,24 +60,62 @@ def plan(
     start: Result | Sequence[PyTree] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
+    callback: Callable[[Progress], Any] | None = None,
 ) -> Job:
     """Check the settings of `solve` and fill in their defaults."""
-    method = auto() if method is None else method
+    if method is None:
+        method = train() if roster.trains else auto()
+    server = getattr(method, "server", None)
+    if start is not None and isinstance(server, Train):
+        raise InputError("a coordinator has no models to start from: give each learner its own")
     if isinstance(method, Method) and method.wants_theory_step:
         raise InputError('step_size="theory" needs the whole game: give the number that `mpfl analyze` prints')
     if max_rounds is None:
-        max_rounds = 2**62 if max_bits is not None else 10_000 if getattr(method, "server", None) else 100_000
+        usual = getattr(server, "default_rounds", 10_000) if server else 100_000
+        max_rounds = usual if max_bits is None else 2**62
     return Job(
         roster,
         method,
-        Limits(tol, max_rounds, max_bits),
+        Limits(tol, max_rounds, max_bits, callback),
         seed,
         None if reference is None else roster.ravel(reference, "the reference"),
         None if start is None else roster.ravel(strategies_of(start, roster, "to start from"), "the start"),
         None if checkpoint is None else Path(checkpoint),
         progress,
-        first_round=start.rounds + start.settings.get("first_round", 0) if isinstance(start, Result) else 0,
+        first_round=_rounds_before(start),
     )
+
+
+def _plan_training(game: Game, method: Method | None, start: Any = None, **settings: Any) -> tuple[Game, Job]:
+    """The learners take their `start` themselves, since it is whole models and not only what they share."""
+    learners, names = cast(list[Learner], list(game.players)), game.roster.names
+    if start is not None:
+        models, spent = strategies_of(start, game.roster, "to start from"), getattr(start, "privacy", {})
+        if not isinstance(models, Sequence) or len(models) != len(names):
+            raise InputError("the start must be a result, or a list with a model for each player")
+        for place, name in enumerate(names):
+            with naming(name):
+                learners[place] = learners[place].starting_from(models[place], spent.get(name))
+        game = Game(learners, game.observe, game.shared)
+    job = plan(game.roster, method, **settings)
+    return game, replace(job, first_round=_rounds_before(start), own_fields=partial(reported, learners, names))
+
+
+def _refuse_networks(game: Game) -> None:
+    """The default solver would take hours over a large network, and look for an equilibrium that it does not have."""
+    roster = game.roster
+    for index in np.flatnonzero(roster.sizes >= _WEIGHTS_OF_A_LARGE_NETWORK).tolist():
+        player, layers = game.players[index], sum(len(shape) > 1 for shape in roster.shapes[index].shapes)
+        if layers > 1 and player.data is not None and player.constraint is None:
+            raise InputError(
+                f"player {roster.names[index]!r} looks like a network of {roster.sizes[index]:,} weights, which the "
+                "default solver is not for. Make it a mpfl.Learner(loss, model, data), whose loss takes a batch. To "
+                "solve it exactly all the same, pass method=mpfl.auto()"
+            )
+
+
+def _rounds_before(start: Any) -> int:
+    return start.rounds + start.settings.get("first_round", 0) if isinstance(start, Result) else 0
 
 
 def strategies_of(point: Result | Sequence[PyTree], roster: Roster, purpose: str) -> Sequence[PyTree]:
@@ -79,7 +130,7 @@ def strategies_of(point: Result | Sequence[PyTree], roster: Roster, purpose: str
 
 def conclude(result: Result, throw: bool) -> Result:
     """Return the result, or raise if it is a failure and `throw` is set."""
-    if throw and result.status not in (Status.CONVERGED, Status.COMPLETED):
+    if throw and result.status not in (Status.CONVERGED, Status.COMPLETED, Status.STOPPED):
         raise NotConverged(result)
     return result
 

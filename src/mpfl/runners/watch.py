@@ -59,7 +59,7 @@ def _progress_bar() -> Iterator[Callable[[Run], None]]:
         task = bar.add_task("compiling", total=None)
 
         def show(run: Run) -> None:
-            description = f"round {run.rounds:,}  residual {run.residual:.1e}"
+            description = f"round {run.rounds:,}  {run.headline}"
             bar.update(task, description=description, total=1.0, completed=run.fraction_done)
 
         yield show

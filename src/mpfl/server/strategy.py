@@ -29,6 +29,9 @@ class Setting:
     """Whether the players begin from `start=` or a hand-over, and not from their `x0`."""
     opening: Values
     """The players' answers to the strategy's `opening`."""
+    max_rounds: int = 0
+    first_round: int = 0
+    """The rounds of the runs that this one continues."""
 
 
 class ServerStrategy(ABC):
@@ -45,6 +48,9 @@ class ServerStrategy(ABC):
     """Whether it prices shared constraints. If not, a game that has some is refused."""
     checks_itself: ClassVar[bool] = False
     """Whether it runs the equilibrium check in a round of its own. If not, the check follows its `CONVERGED`."""
+    completes: ClassVar[bool] = False
+    """Whether a spent budget is its ordinary end, whatever `tol` is."""
+    default_rounds: ClassVar[int] = 10_000
 
     @abstractmethod
     def init(self, setting: Setting) -> tuple[State, Announcement]:
@@ -76,6 +82,10 @@ class ServerStrategy(ABC):
     def opening(self, roster: Roster) -> Mapping[str, Message]:
         """What the players send before `init`, which is not counted. By default their strategies, as `x`."""
         return {"x": PerPlayer(roster.sizes)}
+
+    def participants(self, state: State) -> np.ndarray | None:
+        """Whether each player takes part in the next round, if not all do. The rest add zeros, and are not charged."""
+        return None
 
     def readings(self, state: State) -> dict[str, float]:
         """This round's entries in the history, such as `residual`."""

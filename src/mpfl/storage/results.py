@@ -7,15 +7,18 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
+from mpfl.game.blame import naming
 from mpfl.game.game import Game
+from mpfl.game.learner import Learner, Spent, Steps
 from mpfl.game.shape import is_numeric
+from mpfl.game.weights import is_torch, to_host
 from mpfl.rounds.result import EquilibriumCheck, Result, Status
 from mpfl.storage.folder import Destination
 from mpfl.storage.inputs import damage_refused, require_archive
@@ -108,6 +111,7 @@ def describe(result: Result) -> dict[str, Any]:
             "check": check,
             "settings": result.settings,
             "transport": result.transport,
+            **({"privacy": result.privacy} if result.privacy else {}),
         }
     )
 
@@ -139,6 +143,8 @@ def write_json(path: Path, content: Any, *, private: bool = False) -> None:
 
 def _children(node: Any) -> list[tuple[str | int, Any]] | None:
     """One level of a pytree, in the order in which JAX flattens it, or `None` for a leaf."""
+    if is_torch(node):
+        return [*node.named_parameters(), *node.named_buffers()]
     keyed, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     if jax.tree_util.treedef_is_leaf(structure) and keyed:
         return None
@@ -148,8 +154,8 @@ def _children(node: Any) -> list[tuple[str | int, Any]] | None:
 
 def _layout(node: Any, leaves: list[np.ndarray]) -> Any:
     """Describe a pytree as JSON, and add its arrays to `leaves`. An array is its shape, and a function is null."""
-    if is_numeric(node):
-        leaves.append(np.asarray(node, dtype=np.float64))
+    if type(node) is np.ndarray or (is_numeric(node) and _children(node) is None):
+        leaves.append(np.asarray(to_host(node) if hasattr(node, "dtype") else node, dtype=np.float64))
         return leaves[-1].shape
     children = None if node is None else _children(node)
     if children is None:
@@ -200,6 +206,10 @@ def _read(path: Path, arrays: Mapping[str, np.ndarray]) -> Result:
         multipliers=arrays["multipliers"],
         history={key.removeprefix("history."): arrays[key] for key in arrays if key.startswith("history.")},
         check=header["check"] and EquilibriumCheck(names, *(arrays[f"check.{name}"] for name in _CHECKED)),
+        privacy={
+            name: Spent(each["epsilon"], each["delta"], tuple(Steps(**steps) for steps in each["steps"]))
+            for name, each in header.get("privacy", {}).items()
+        },
         **{key: header[key] for key in ("message", "settings", "transport", *_COUNTS)},
     )
 
@@ -209,6 +219,12 @@ def _fit(result: Result, game: Game, path: Path) -> Result:
     if absent := [name for name in roster.names if name not in positions]:
         raise InputError(f"{path} has no strategy for {some(absent)}. It is a result of another game.")
     order = [positions[name] for name in roster.names]
-    x = roster.unravel(roster.ravel([result.x[position] for position in order], f"the strategy in {path}"))
+    x = [result.x[position] for position in order]
+    if roster.trains:
+        for place, learner in enumerate(game.players):
+            with naming(roster.names[place]):
+                x[place] = cast(Learner, learner).weights().adopting(x[place])
+    else:
+        x = roster.unravel(roster.ravel(x, f"the strategy in {path}"))
     check = result.check and EquilibriumCheck(roster.names, *(getattr(result.check, name)[order] for name in _CHECKED))
     return replace(result, x=x, names=roster.names, check=check)

@@ -13,6 +13,7 @@ from mpfl.arrays import Array, PyTree, namespace
 from mpfl.errors import InputError
 from mpfl.game.blame import blaming
 from mpfl.game.constraints import Constraint, Projection, split
+from mpfl.game.learner import Learner
 from mpfl.game.player import Loader, Player
 from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape, flatten, holds_numbers
@@ -34,6 +35,8 @@ class Intake:
         self.converted: dict[int, tuple[Any, np.ndarray, bool]] = {}
 
     def member(self, index: int, player: Player) -> Group:
+        if isinstance(player, Learner):
+            raise InputError("a Learner plays only under the method mpfl.train()")
         shape = self.roster.shapes[index]
         table: tuple[np.ndarray, ...] = ()
         sampler, samples = None, 0

@@ -7,10 +7,12 @@ from mpfl.errors import InputError
 from mpfl.local.estimators import SGD, SVRG
 from mpfl.local.gradient_steps import GradientSteps
 from mpfl.local.proximal import ProximalResponse
+from mpfl.local.training import LocalTraining
 from mpfl.messages.compressors import Natural, Quantize, RandK, TopK, Uncompressed
 from mpfl.messages.minifloat import Minifloat
 from mpfl.rounds.method import Method
 from mpfl.server.anderson import Anderson
+from mpfl.server.training import Train
 from mpfl.storage.description import difference
 
 _BUILT_IN = (
@@ -25,6 +27,8 @@ _BUILT_IN = (
     Quantize,
     Natural,
     Minifloat,
+    Train,
+    LocalTraining,
 )
 _PARTS: dict[str, Any] = {part.__name__: part for part in _BUILT_IN}
 

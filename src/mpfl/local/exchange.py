@@ -1,0 +1,93 @@
+"""What learners and their server both work out from the roster: who takes part, and the form of the messages."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mpfl import randomness
+from mpfl.errors import InputError
+from mpfl.game.observation import Mean, Neighbors, Sum
+from mpfl.game.roster import Roster
+from mpfl.messages.slices import COARSEST, FINEST, Grid, Slices
+
+NAME_BYTES, DIGEST_BYTES = 512, 16
+"""Of the metrics' names, and of the digest of the first weights, in the opening exchange."""
+EVERYONE = -1
+"""In place of a player's index, in a turn."""
+TURN = 4
+"""A turn is: the player, the slice that comes down to it, that slice's spacing, and the spacing for its next uplink."""
+
+_NARROWEST_SLICE = 64
+_OTHER_BITS = 32 * (TURN + 6)
+
+
+class Exchange:
+    """Each learner's *copy* is what the others can know of its shared weights. Its *view* is what it knows of theirs.
+
+    Both are held as rotated slices. In a round one slice of each copy, and of each view, is brought up to date.
+    """
+
+    def __init__(self, roster: Roster, compression: float | None, participation: float) -> None:
+        observe, self.players = roster.observe, len(roster)
+        if getattr(observe, "axis", None) is not None or roster.contributions is not None:
+            raise InputError("learners observe whole weights: use Mean(), Sum() or Neighbors(weights), or no observe")
+        self.sizes: list[int] = roster.sizes.tolist()
+        self.summed = isinstance(observe, Sum)
+        self.aggregated = observe is not None
+        self.active = min(self.players, max(2 if self.summed else 1, round(participation * self.players)))
+        """How many take part in a round. The sum over one would be no secret."""
+        self.personal = not self.summed or self.active < self.players
+        """Whether each learner has a view of its own."""
+        self.divisor = self.players - 1 if isinstance(observe, Mean) else 1
+        self.links: Any = None
+        if isinstance(observe, Neighbors):
+            from scipy.sparse import csr_array, diags_array
+
+            links = csr_array(observe.weights, dtype=np.float32)
+            self.links = csr_array(links - diags_array(links.diagonal()))
+        self._choose(compression or (30 if self.aggregated else 4))
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Of each learner's slice, where they are joined."""
+        return np.cumsum([0, *(each.width for each in self.slices)])
+
+    @cached_property
+    def view_widths(self) -> np.ndarray:
+        widths = np.diff(self.starts)
+        return widths if self.aggregated else widths.sum() - widths
+
+    def weight_of_others(self, player: int) -> float:
+        """`others` over the own weights, if everyone's are equal."""
+        return (self.players - 1) / self.divisor if self.summed else float(self.links[[player]].sum())
+
+    def participants(self, seed: int, round: int) -> np.ndarray:
+        """Who takes part in a round, in increasing order."""
+        if self.active == self.players:
+            return np.arange(self.players)
+        draws = randomness.derive(seed, randomness.Purpose.PARTICIPANTS, np.arange(self.players), round)
+        return np.sort(np.argsort(draws)[: self.active])
+
+    def _choose(self, compression: float) -> None:
+        """The fewest slices, and then the finest grids, that save this factor over float32 both ways."""
+        receivers = 1 if self.aggregated else self.players - 1
+        budget = 32 * (1 + receivers) * sum(self.sizes) / compression
+
+        def fits(count: int, levels: int) -> bool:
+            self.count, self.slices = count, [Slices(size, count) for size in self.sizes]
+            self.up, self.down = Grid.at_least(levels, self.active if self.summed else 1), Grid.at_least(levels)
+            words = sum(self.up.words(each.width) + receivers * self.down.words(each.width) for each in self.slices)
+            return 64 * words + _OTHER_BITS * self.players <= budget
+
+        most = max(1, min(self.sizes) // _NARROWEST_SLICE)
+        count = max(1, min(most, math.floor(compression / 12)))
+        while not fits(count, COARSEST) and count < most:
+            count += 1
+        levels = COARSEST
+        while levels < FINEST and fits(count, 2 * levels):
+            levels *= 2
+        fits(count, levels)
+        shared = {each: each for each in self.slices}
+        self.slices = [shared[each] for each in self.slices]

@@ -1,0 +1,420 @@
+"""The learners' half of `train`."""
+
+import hashlib
+import json
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from mpfl import randomness
+from mpfl.errors import InputError, PlayerFailed
+from mpfl.game.learner import MOST_PRIVATE_ROUNDS, Learner, Spent, Steps
+from mpfl.game.weights import is_torch
+from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, TURN, Exchange
+from mpfl.local.hosted import Hosted, Work
+from mpfl.messages.message import Values
+from mpfl.oracles.training.samples import Samples
+from mpfl.oracles.training.trainer import VALIDATION_LOSS, Trainer
+from mpfl.validation import require_room
+
+_FEWEST_STEPS, _MOST_STEPS = 10, 200
+_LEARNING_RATE, _BATCH_SIZE = 1e-2, 32
+_FALLING_ROUNDS, _LAST_PACE = 50, 0.1
+_PRIVATE_STEPS, _PRIVATE_BATCH_SIZE = 4, 64
+
+
+@dataclass(frozen=True)
+class LocalTraining:
+    """The settings of `train` that act at a learner. `None` is the default for that learner."""
+
+    optimizer: Any = None
+    learning_rate: float | None = None
+    local_steps: int | Sequence[int] | Mapping[str, int] | None = None
+    batch_size: int | None = None
+
+
+class Training(Work):
+    """The learners of one site."""
+
+    def __init__(self, hosted: Hosted, settings: LocalTraining, exchange: Exchange) -> None:
+        self._hosted, self._exchange, compiled = hosted, exchange, dict[Hashable, Any]()
+        self._members = {
+            index: _Member(hosted, index, player, settings, exchange, compiled)
+            for index, player in zip(hosted.indices.tolist(), hosted.players, strict=True)
+        }
+        self._names: list[str] = []
+        self._introducing = False
+        """Whether the first round is to send the first weights whole, since the learners' differ."""
+        self._round = 0
+
+    @property
+    def x(self) -> np.ndarray:  # type: ignore[override]
+        return np.concatenate([member.shared() for member in self._members.values()], dtype=np.float64)
+
+    def opening(self) -> Values:
+        """Sums of bytes and of their squares, from which the server can tell whether everyone's bytes are the same."""
+        starts, names = np.zeros((2, DIGEST_BYTES), np.int64), np.zeros((2, NAME_BYTES + 1), np.int64)
+        for member in self._members.values():
+            starts += _moments(hashlib.sha256(member.shared().tobytes()).digest()[:DIGEST_BYTES])
+            if (own := member.metric_names()) is not None:
+                if len(text := json.dumps(sorted(own)).encode()) > NAME_BYTES:
+                    raise InputError(f"player {member.name!r}: its metrics' names exceed {NAME_BYTES} characters")
+                names += _moments(b"\1" + text.ljust(NAME_BYTES))
+        return {"starts": starts, "names": names}
+
+    def commit(self, announcement: Values) -> None:
+        exchange, members = self._exchange, self._members
+        if "plan" in announcement:
+            rounds, same_start = announcement["plan"].tolist()
+            self._names, self._introducing = json.loads(announcement["names"].tobytes()), not same_start
+            for member in members.values():
+                member.begin(rounds, bool(same_start))
+        missed = announcement.get("missed", np.zeros(0)).tolist()
+        for index, member in members.items():
+            member.settle(heard="turn" in announcement and index not in missed)
+        if "view" in announcement:
+            views, place = announcement["view"], 0
+            for index, member in members.items():
+                size = exchange.count * exchange.view_widths[index]
+                member.replace_view(views[place : place + size].reshape(exchange.count, -1))
+                place += size * exchange.personal
+            if self._introducing:
+                self._introducing = False
+                for member in members.values():
+                    member.train(0)
+        words = announcement.get("increment", np.zeros(0))
+        for player, number, spacing, next_spacing in announcement.get("turn", np.zeros(0)).reshape(-1, TURN):
+            taking_part = list(members.values()) if player == EVERYONE else [members[int(player)]]
+            width, change = exchange.view_widths[taking_part[0].index], None
+            if len(words):
+                change = exchange.down.unpack(words[: exchange.down.words(width)], width) * np.float32(spacing)
+                words = words[exchange.down.words(width) :]
+            for member in taking_part:
+                member.take_turn(int(number), change, np.float32(next_spacing))
+
+    def propose(self, round: int) -> Values:
+        exchange, scores = self._exchange, np.zeros(3 + len(self._names))
+        if self._introducing:
+            copies = [member.introduce() for member in self._members.values()]
+            return {"copy": np.sum(copies, 0) if exchange.summed else np.concatenate(copies, axis=None)}
+        increments, spacings, mean_square = [], [], 0.0
+        for member in self._members.values():
+            if member.has_turn:
+                loss = member.train(round)
+                if loss is not None:
+                    scores[:2] += 1, loss
+                if member.validation is not None:
+                    sums = member.validate(round)
+                    scores[2:] += member.validation.count, *(sums[name] for name in self._names)
+                words, spacing, own_square = member.increment(round % exchange.count)
+                increments.append(words)
+                spacings.append(spacing)
+                mean_square += own_square
+        self.oracle_calls = sum(member.take_calls() for member in self._members.values())
+        if not exchange.summed:
+            return {
+                "increment": np.concatenate([np.zeros(0, np.uint64), *increments]),
+                "spacing": np.array(spacings),
+                "scores": scores,
+            }
+        total = sum(increments, np.zeros(exchange.up.words(exchange.slices[0].width), np.uint64))
+        return {"increment": total, "mean_square": mean_square, "scores": scores}
+
+    def report(self) -> Values:
+        """`model` and `privacy` hold, for each learner, a length and then that many numbers."""
+        members = self._members.values()
+        models = [member.trainer.flat(member.trainer.weights.changing, np.float64) for member in members]
+        return {"x": self.x, "model": _with_lengths(models), "privacy": _with_lengths([m.spent() for m in members])}
+
+    def replica(self) -> Values:
+        views = [member.view for member in self._members.values()]
+        return {"view": np.concatenate(views if self._exchange.personal else views[:1], axis=None)}
+
+    def snapshot(self) -> Values:
+        saved = {f"{index}.{name}": each for index, m in self._members.items() for name, each in m.snapshot().items()}
+        return saved | {"introducing": np.array(self._introducing)}
+
+    def restore(self, snapshot: Values) -> None:
+        self._introducing = bool(snapshot["introducing"])
+        for index, member in self._members.items():
+            member.restore(_under(f"{index}.", snapshot))
+
+
+class _Member:
+    """One learner. Its copy and its view count from `_origin`: the first weights if those are everyone's, or zero."""
+
+    def __init__(
+        self,
+        hosted: Hosted,
+        index: int,
+        learner: Any,
+        settings: LocalTraining,
+        exchange: Exchange,
+        compiled: dict[Hashable, Any],
+    ) -> None:
+        self.index, self.name, self._hosted, self._exchange = index, hosted.roster.names[index], hosted, exchange
+        self._slices = exchange.slices[index]
+        with self._blaming():
+            if not isinstance(learner, Learner):
+                raise InputError("train is for Learners, and this is a Player")
+            private = learner.privacy is not None
+            self.samples = Samples(learner.data, "data")
+            self.validation = None if learner.validation is None else Samples(learner.validation, "validation")
+            self._batch_size = settings.batch_size or (_PRIVATE_BATCH_SIZE if private else _BATCH_SIZE)
+            epoch = min(max(math.ceil(self.samples.count / self._batch_size), _FEWEST_STEPS), _MOST_STEPS)
+            self._steps = _own_steps(settings.local_steps, hosted.roster.names, index) or (
+                _PRIVATE_STEPS if private else epoch
+            )
+            require_room("a round's batches", self._steps * self._batch_size)
+            rate = settings.learning_rate or _LEARNING_RATE
+            optimizer = settings.optimizer if learner.optimizer is None else learner.optimizer
+            self._has_default_optimizer = optimizer is None
+            self.trainer = _trainer(learner, exchange.aggregated, optimizer, rate, compiled)
+            self._account = None
+            if learner.privacy is not None:
+                from mpfl.local.privacy import Account  # slow to import
+
+                ledger = hosted.folder and hosted.folder / "privacy.json"
+                self._account = Account(learner.privacy, self.name, learner.taken, ledger)
+        self._copy = np.zeros((exchange.count, self._slices.width), np.float32)
+        self.view = np.zeros((exchange.count, exchange.view_widths[index]), np.float32)
+        self._unsettled: tuple[Any, np.ndarray] | None = None
+        self._order = -1, np.zeros(0, int)
+        self._samples_seen = self._calls = 0
+        self.has_turn, self._spacing = False, np.float32(0)
+
+    def begin(self, rounds: int, same_start: bool) -> None:
+        exchange, self._rounds = self._exchange, rounds
+        self._origin = self.shared() if same_start else np.zeros(self._slices.size, np.float32)
+        self._weight = np.float32(exchange.weight_of_others(self.index) if same_start else 0)
+        others = self._slices.size if exchange.aggregated else sum(exchange.sizes) - self._slices.size
+        self._others = self._weight * self._origin if same_start else np.zeros(others, np.float32)
+
+    def shared(self) -> np.ndarray:
+        return self.trainer.flat(self.trainer.weights.shared)
+
+    def metric_names(self) -> list[str] | None:
+        with self._blaming():
+            return None if self.validation is None else [VALIDATION_LOSS, *self.trainer.metric_names(self.validation)]
+
+    def introduce(self) -> np.ndarray:
+        weights, count = self.shared(), self._slices.count
+        copy = np.stack([self._slices.rotate(weights[number::count]) for number in range(count)])
+        self._unsettled = ..., copy
+        return copy
+
+    def increment(self, number: int) -> tuple[np.ndarray, np.float32, float]:
+        """A slice of what the copy lacks: its words, their spacing, and its mean square before the rounding."""
+        grid, part = self._exchange.up, slice(number, None, self._slices.count)
+        lack = self._slices.rotate(self._shared[part] - self._origin[part]) - self._copy[number]
+        mean_square = float(lack @ lack) / len(lack)
+        spacing = self._spacing if self._exchange.summed else grid.spacing(mean_square)
+        levels = grid.round(lack, spacing)
+        self._unsettled = number, levels * spacing
+        return grid.pack(levels), spacing, mean_square
+
+    def settle(self, heard: bool) -> None:
+        """The copy moves only if the server has added the increment too."""
+        if heard and self._unsettled is not None:
+            self._copy[self._unsettled[0]] += self._unsettled[1]
+        self._unsettled, self.has_turn = None, False
+
+    def replace_view(self, view: np.ndarray) -> None:
+        self.view = view.astype(np.float32)
+        for number in range(len(view)):
+            self._read_view(number)
+
+    def take_turn(self, number: int, change: np.ndarray | None, spacing: np.float32) -> None:
+        self.has_turn, self._spacing = True, spacing
+        if change is not None:
+            self.view[number] += change
+            self._read_view(number)
+
+    def train(self, round: int) -> float | None:
+        """A round's local steps. Returns their mean loss, unless that is private. A failure changes no weight."""
+        trainer, undo, loss = self.trainer, self.trainer.keep(), None
+        try:
+            with self._blaming():
+                trainer.observe(self._others)
+                if self._has_default_optimizer:
+                    trainer.set_pace(self._pace())
+                if self._account is None:
+                    loss = trainer.train(self.samples, self._rows(), self._seed(round))
+                else:
+                    self._train_privately(round)
+                self._shared = self.shared()
+                whole = trainer.weights.shared == trainer.weights.trained
+                weights = self._shared if whole else trainer.flat(trainer.weights.trained)
+                if not (math.isfinite(loss or 0.0) and math.isfinite(weights @ weights)):
+                    raise PlayerFailed(
+                        self.name,
+                        f"its loss or its weights became NaN or infinite in round {round + 1}. "
+                        "Look for such values in its data, or try a smaller learning rate",
+                    )
+        except BaseException:
+            undo()
+            raise
+        self._samples_seen += self._steps * self._batch_size
+        self._calls += self._steps * self._batch_size
+        return loss
+
+    def validate(self, round: int) -> dict[str, float]:
+        assert self.validation is not None
+        with self._blaming():
+            return self.trainer.validate(self.validation, self._batch_size, self._seed(round) ^ 1)
+
+    def take_calls(self) -> int:
+        calls, self._calls = self._calls, 0
+        return calls
+
+    def spent(self) -> np.ndarray:
+        """Empty, or ε, δ and the steps taken."""
+        if self._account is None:
+            return np.zeros(0)
+        epsilon, delta, steps = self._account.spent()
+        return np.array([epsilon, delta, *(number for each in steps for number in each)])
+
+    def snapshot(self) -> Values:
+        with self._blaming():
+            saved = {f"trainer.{name}": array for name, array in self.trainer.snapshot().items()}
+        vectors = {"copy": self._copy.copy(), "view": self.view.copy(), "others": self._others.copy()}
+        counts = np.array([self._samples_seen, self._calls, self.has_turn])
+        taken = np.array(self._account.taken if self._account else (), np.float64)
+        return saved | vectors | {"counts": counts, "spacing": np.array(self._spacing), "taken": taken}
+
+    def restore(self, snapshot: Values) -> None:
+        self.trainer.restore(_under("trainer.", snapshot))
+        self._copy, self.view, self._others = (np.array(snapshot[name]) for name in ("copy", "view", "others"))
+        self._samples_seen, self._calls, has_turn = snapshot["counts"].tolist()
+        self.has_turn, self._spacing = bool(has_turn), np.float32(snapshot["spacing"])
+        if self._account is not None:
+            self._account.taken = Steps.listed(snapshot["taken"])
+
+    def _read_view(self, number: int) -> None:
+        exchange, part = self._exchange, slice(number, None, self._exchange.count)
+        if exchange.aggregated:
+            seen = (self.view[number] - self._copy[number]) / exchange.divisor if exchange.summed else self.view[number]
+            self._others[part] = self._weight * self._origin[part] + self._slices.unrotate(seen, number)
+            return
+        seen, others = self.view[number], self._others
+        for slices in exchange.slices[: self.index] + exchange.slices[self.index + 1 :]:
+            others[: slices.size][part] = slices.unrotate(seen[: slices.width], number)
+            seen, others = seen[slices.width :], others[slices.size :]
+
+    def _pace(self) -> float:
+        """The default learning rate falls along a cosine. It ignores the budget, so that a run can be extended."""
+        turns = self._hosted.first_round + self._samples_seen / (self._steps * self._batch_size)
+        return _LAST_PACE + (1 - _LAST_PACE) * (1 + math.cos(math.pi * min(1.0, turns / _FALLING_ROUNDS))) / 2
+
+    def _rows(self) -> np.ndarray:
+        """The next batches of a stream that runs through the samples in a new order each time."""
+        count, position = self.samples.count, self._samples_seen
+        end, pieces = position + self._steps * self._batch_size, []
+        while position < end:
+            epoch, first = divmod(position, count)
+            if self._order[0] != epoch:
+                seed = [int(self._hosted.private_seed), self.index, self._hosted.first_round, epoch]
+                self._order = epoch, np.random.default_rng(seed).permutation(count)
+            pieces.append(self._order[1][first : first + end - position])
+            position += len(pieces[-1])
+        return np.concatenate(pieces).reshape(self._steps, self._batch_size)
+
+    def _seed(self, round: int) -> int:
+        hosted = self._hosted
+        return int(
+            randomness.derive(hosted.private_seed, randomness.Purpose.BATCHES, self.index, hosted.first_round + round)[
+                0
+            ]
+        )
+
+    def _train_privately(self, round: int) -> None:
+        from mpfl.local.privacy import BudgetSpent
+
+        account, hosted, weights = self._account, self._hosted, self.trainer.weights
+        assert account is not None
+        privacy, first = account.privacy, hosted.first_round
+        end = first + self._rounds if privacy.rounds is None else privacy.rounds
+        if end > MOST_PRIVATE_ROUNDS:
+            raise InputError("its privacy budget needs a number of rounds: set max_rounds, or Privacy's rounds")
+        turns = _turns(self._exchange, int(hosted.public_seed), first, end)[round + 1 :, self.index].sum()
+        planned = self._steps * (int(turns) + (first + round < end))
+        size = sum(map(math.prod, weights.shapes(weights.trained)))
+        try:
+            steps = account.steps(self._steps, planned, self.samples.count, self._batch_size, size)
+        except BudgetSpent:
+            reason = f"its privacy budget of ε = {privacy.epsilon:g} at δ = {privacy.delta:g} is spent"
+            raise PlayerFailed(self.name, reason) from None
+        for number, step in enumerate(steps):
+            self.trainer.train_privately(self.samples, step, self._seed(round) ^ (number << 1))
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except PlayerFailed:
+            raise
+        except InputError as error:
+            raise InputError(f"player {self.name!r}: {error}") from error.__cause__
+        except Exception as error:
+            raise PlayerFailed.by(self.name, "its code", error) from error
+
+
+def _trainer(learner: Learner, aggregated: bool, optimizer: Any, rate: float, compiled: dict[Hashable, Any]) -> Trainer:
+    """Each framework is imported only if a model is written in it."""
+    if is_torch(learner.model):
+        from mpfl.oracles.training import torch
+
+        return torch.TorchTrainer(learner, aggregated, torch.adam(rate) if optimizer is None else optimizer)
+    from mpfl.oracles.training import jax
+
+    return jax.JaxTrainer(learner, aggregated, jax.adam(rate) if optimizer is None else optimizer, compiled)
+
+
+def _own_steps(steps: int | Sequence[int] | Mapping[str, int] | None, names: list[str], index: int) -> int | None:
+    if isinstance(steps, Mapping):
+        return steps.get(names[index])
+    return steps[index] if isinstance(steps, Sequence) else steps
+
+
+@lru_cache(maxsize=1)
+def _turns(exchange: Exchange, seed: int, first: int, end: int) -> np.ndarray:
+    """For each round from `first` to `end`, and each player, whether it takes part."""
+    turns = np.zeros((max(0, end - first), exchange.players), bool)
+    for row, round in zip(turns, range(first, end), strict=True):
+        row[exchange.participants(seed, round)] = True
+    return turns
+
+
+def _moments(octets: bytes) -> np.ndarray:
+    values = np.frombuffer(octets, np.uint8).astype(np.int64)
+    return np.stack([values, values**2])
+
+
+def _with_lengths(vectors: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([piece for vector in vectors for piece in ([len(vector)], vector)])
+
+
+def _without_lengths(joined: np.ndarray) -> Iterator[np.ndarray]:
+    """Each learner's part of an entry of the report."""
+    while len(joined):
+        own, joined = np.split(joined[1:], [int(joined[0])])
+        yield own
+
+
+def reported(learners: Sequence[Learner], names: Sequence[str], report: Values) -> dict[str, Any]:
+    """The fields of a result that follow from these learners' report."""
+    models = [
+        each.weights().rebuild(own) for each, own in zip(learners, _without_lengths(report["model"]), strict=True)
+    ]
+    accounts = zip(names, _without_lengths(report["privacy"]), strict=True)
+    privacy = {name: Spent(own.item(0), own.item(1), Steps.listed(own[2:])) for name, own in accounts if len(own)}
+    return {"x": models, "privacy": privacy}
+
+
+def _under(prefix: str, values: Values) -> Values:
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}

@@ -1,0 +1,1 @@
+"""Learners' own local training, in JAX or in PyTorch."""

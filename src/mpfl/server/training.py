@@ -1,0 +1,265 @@
+"""The server's half of `train`: it adds up the learners' increments, and keeps their views up to date."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from mpfl.errors import InputError
+from mpfl.game.observation import Mean
+from mpfl.game.roster import Roster
+from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, TURN, Exchange
+from mpfl.local.hosted import Hosted, Work
+from mpfl.local.training import LocalTraining, Training
+from mpfl.messages.message import Announcement, Message, PerPlayer, Sliced, Summed, Values
+from mpfl.server.strategy import ServerStrategy, Setting
+from mpfl.status import Status
+from mpfl.validation import MOST_BATCH, MOST_LOCAL_STEPS, require_count, require_positive
+
+_HEADROOM = 1.5
+"""On the learners' mean square in the last round, since they differ and the next round's may be larger."""
+_RESERVED = {"round", "bits", "bits_up", "bits_down", "oracle_calls", "residual", "error", "squared_distance", "loss"}
+_MOST_EXTRAPOLATION = 0.6
+
+
+@dataclass(frozen=True)
+class Train(ServerStrategy):
+    """See `mpfl.train`."""
+
+    local: LocalTraining = field(default_factory=LocalTraining)
+    compression: float | None = None
+    participation: float = 1.0
+    patience: int | None = 10
+    monitor: str | None = None
+
+    default_rounds: ClassVar[int] = 50
+    completes: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        local, steps = self.local, self.local.local_steps
+        counts = steps.values() if isinstance(steps, Mapping) else steps if isinstance(steps, list | tuple) else [steps]
+        for count in [] if steps is None else counts:
+            require_count("local_steps", count, MOST_LOCAL_STEPS)
+        if local.batch_size is not None:
+            require_count("batch_size", local.batch_size, MOST_BATCH)
+        if self.patience is not None:
+            require_count("patience", self.patience)
+        if local.learning_rate is not None:
+            require_positive("learning_rate", local.learning_rate, 1e6)
+        if self.compression is not None:
+            require_positive("compression", self.compression, 1e6)
+        require_positive("participation", self.participation, 1)
+        if isinstance(local.optimizer, str | list):  # as another party has described it
+            raise InputError(f"the optimizer must be one of Optax or of PyTorch, not {local.optimizer!r:.60}")
+        if local.learning_rate is not None and local.optimizer is not None:
+            raise InputError("learning_rate is that of the default optimiser: give yours its own")
+
+    @cached_property
+    def _exchange(self) -> Exchange:
+        return Exchange(self.setting.roster, self.compression, self.participation)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """Of what is measured on validation data."""
+        sums = self.setting.opening["names"]
+        if not (learners := sums[0, 0]):
+            return []
+        if not _agree(sums, learners):
+            raise InputError("all learners with validation data must have the same metrics")
+        names = json.loads((sums[0, 1:] // learners).astype(np.uint8).tobytes())
+        if taken := _RESERVED.intersection(names):
+            raise InputError(f"a metric cannot be named {min(taken)!r}, which is a column of the history already")
+        return list(names)
+
+    def work(self, hosted: Hosted) -> Work:
+        return Training(hosted, self.local, Exchange(hosted.roster, self.compression, self.participation))
+
+    def opening(self, roster: Roster) -> Mapping[str, Message]:
+        steps = self.local.local_steps
+        if isinstance(steps, Mapping) and (unknown := set(steps).difference(roster.names)):
+            raise InputError(f"local_steps names {min(unknown)!r}, who is not a player")
+        if isinstance(steps, Sequence) and len(steps) != len(roster):
+            raise InputError(f"local_steps has {len(steps)} entries for {len(roster)} players")
+        return {"starts": Summed((2, DIGEST_BYTES), "int64"), "names": Summed((2, NAME_BYTES + 1), "int64")}
+
+    def init(self, setting: Setting) -> tuple[Values, Announcement]:
+        exchange, names = self._exchange, self._names
+        if self.monitor is not None and self.monitor not in names:
+            raise InputError(f"monitor is {self.monitor!r}, but validation gives {', '.join(names) or 'nothing'}")
+        same_start = exchange.aggregated and _agree(setting.opening["starts"], exchange.players)
+        views = exchange.players if exchange.personal else 1
+        state = {
+            "round": np.array(0),
+            "introduced": np.array(same_start),
+            "copies": np.zeros((exchange.count, exchange.starts[1 if exchange.summed else -1]), np.float32),
+            "trend": np.zeros((exchange.count, exchange.starts[1] if exchange.summed else 0), np.float32),
+            "views": np.zeros((exchange.count, exchange.view_widths[:views].sum()), np.float32),
+            "turns": np.zeros(views, np.int64),
+            "spacing": np.array(0, np.float32),
+            "scores": np.full(1 + len(names), np.nan),
+            "records": np.full((5, len(names)), np.nan),
+        }
+        plan = np.array([setting.max_rounds, same_start], np.int64)
+        first = {"plan": plan, "names": np.frombuffer(json.dumps(names).encode(), np.uint8)}
+        return state, first | (self._turns(state, False) if same_start else {})
+
+    def participants(self, state: Values) -> np.ndarray:
+        exchange, setting = self._exchange, self.setting
+        taking_part = np.full(exchange.players, not state["introduced"])
+        taking_part[exchange.participants(setting.seed, setting.first_round + int(state["round"]))] = True
+        return taking_part
+
+    def messages(self, state: Values) -> Mapping[str, Message]:
+        exchange = self._exchange
+        widths, scores = np.diff(exchange.starts), Summed((3 + len(self._names),), "float32", finite=False)
+        if not state["introduced"]:
+            whole = Summed(state["copies"].shape, "float32")
+            return {"copy": whole if exchange.summed else PerPlayer(exchange.count * widths, "float32")}
+        if exchange.summed:
+            increment = (
+                {"increment": Summed((exchange.up.words(int(widths[0])),), "uint64")} if state["spacing"] else {}
+            )
+            return increment | {"mean_square": Summed((), "float32"), "scores": scores}
+        senders = self.participants(state).astype(int)
+        words = senders * np.array(list(map(exchange.up.words, widths.tolist())))
+        return {"increment": PerPlayer(words, "uint64"), "spacing": PerPlayer(senders, "float32"), "scores": scores}
+
+    def step(self, state: Values, received: Values) -> tuple[Values, Announcement]:
+        """The large arrays of the state are updated in place."""
+        introducing, state = not state["introduced"], dict(state)
+        if introducing:
+            self._introduce(state, received["copy"])
+        else:
+            self._add(state, received)
+            self._score(state, received["scores"])
+        state["round"] = state["round"] + 1
+        return state, self._turns(state, not introducing) | (self.replica(state) if introducing else {})
+
+    def terminate(self, state: Values) -> Status | None:
+        """Completed, once no watched score has set a record for `patience` turns of each learner.
+
+        A metric is better in the direction in which it has moved furthest since the first round.
+        """
+        if self.patience is None or not self._names:
+            return None
+        first, lowest, highest, when_lowest, when_highest = state["records"]
+        rises = (highest - first > first - lowest) & [not name.endswith("loss") for name in self._names]
+        watched = [self.monitor in (None, name) for name in self._names]
+        latest = np.fmax.reduce(np.where(rises, when_highest, when_lowest)[watched])
+        return Status.COMPLETED if state["round"] - latest >= self.patience / self.participation else None
+
+    def readings(self, state: Values) -> dict[str, float]:
+        return dict(zip(["loss", *self._names], state["scores"].tolist(), strict=True))
+
+    def explain(self, state: Values, status: Status, report: Values) -> str | None:
+        if status is not Status.COMPLETED:
+            return None
+        early = f", the last {self.patience} without improvement on validation data" if self.terminate(state) else ""
+        scores = ", ".join(
+            f"{name} {value:.4g}" for name, value in self.readings(state).items() if math.isfinite(value)
+        )
+        return f"trained for {state['round']} rounds{early}" + (f": {scores}" if scores else "")
+
+    def most_bits_down(self, state: Values) -> int:
+        exchange = self._exchange
+        if not state["introduced"]:
+            return 32 * int(exchange.count * exchange.view_widths.sum() + TURN * exchange.active)
+        return exchange.active * (64 * exchange.down.words(int(exchange.view_widths.max())) + 32 * TURN)
+
+    def replica(self, state: Values) -> Announcement:
+        exchange = self._exchange
+        if not exchange.personal:
+            return {"view": state["views"].flatten()}
+        views = np.split(state["views"], np.cumsum(exchange.view_widths)[:-1], axis=1)
+        return {"view": Sliced(np.concatenate(views, axis=None), exchange.count * exchange.view_widths)}
+
+    def save(self, state: Values) -> Values:
+        return {name: np.array(value) for name, value in state.items()}
+
+    def restore(self, saved: Values, version: int) -> Values:
+        return self.save(super().restore(saved, version))
+
+    def _introduce(self, state: Values, copies: np.ndarray) -> None:
+        exchange = self._exchange
+        if not exchange.summed:
+            blocks = np.split(copies, exchange.count * exchange.starts[1:-1])
+            copies = np.hstack([block.reshape(exchange.count, -1) for block in blocks])
+        state["copies"], state["introduced"] = copies.astype(np.float32), np.array(True)
+        viewers = range(len(state["turns"]))
+        state["views"] = np.block(
+            [[self._seen(state, number, each) for each in viewers] for number in range(exchange.count)]
+        )
+
+    def _add(self, state: Values, received: Values) -> None:
+        exchange = self._exchange
+        copies = state["copies"][state["round"] % exchange.count]
+        if exchange.summed:
+            if state["spacing"]:
+                change = exchange.up.unpack(received["increment"], len(copies)) * state["spacing"]
+                copies += change
+                state["trend"][state["round"] % exchange.count] = change
+            state["spacing"] = np.array(exchange.up.spacing(_HEADROOM * received["mean_square"] / exchange.active))
+            return
+        words = received["increment"]
+        for player, spacing in zip(np.flatnonzero(self.participants(state)), received["spacing"], strict=True):
+            copy = copies[exchange.starts[player] : exchange.starts[player + 1]]
+            own, words = np.split(words, [exchange.up.words(len(copy))])
+            copy += exchange.up.unpack(own, len(copy)) * np.float32(spacing)
+
+    def _score(self, state: Values, sums: np.ndarray) -> None:
+        state["scores"] = np.concatenate([sums[1:2] / (sums[0] or np.nan), sums[3:] / (sums[2] or np.nan)])
+        scores, round = state["scores"][1:], state["round"] + 1
+        first, lowest, highest, when_lowest, when_highest = state["records"]
+        lower, higher = ~(scores >= lowest) & ~np.isnan(scores), ~(scores <= highest) & ~np.isnan(scores)
+        extremes = np.where(np.isnan(first), scores, first), np.fmin(lowest, scores), np.fmax(highest, scores)
+        state["records"] = np.stack(
+            [*extremes, np.where(lower, round, when_lowest), np.where(higher, round, when_highest)]
+        )
+
+    def _seen(self, state: Values, number: int, player: int) -> np.ndarray:
+        """What a player's view of one slice should be."""
+        exchange, copies = self._exchange, state["copies"][number]
+        if exchange.summed:
+            # A slice is old before it is next sent, so a mean is announced as it is expected to be (Nesterov).
+            ahead = min(_MOST_EXTRAPOLATION, 1 - 1 / exchange.count) * isinstance(self.setting.roster.observe, Mean)
+            return copies + np.float32(ahead) * state["trend"][number]
+        if exchange.aggregated:
+            return np.asarray(exchange.links[[player]] @ copies.reshape(exchange.players, -1))[0]
+        return np.delete(copies, slice(*exchange.starts[player : player + 2]))
+
+    def _turns(self, state: Values, with_increments: bool) -> Announcement:
+        """Tell those who take part in the next round, and bring a slice of their views up to date."""
+        exchange, grid = self._exchange, self._exchange.down
+        chosen = self.participants(state) if exchange.personal else np.ones(1, bool)
+        ends = np.cumsum(exchange.view_widths)
+        turns, increments, lengths = [], [], np.zeros(len(chosen), int)
+        for player in np.flatnonzero(chosen).tolist():
+            # With everyone taking part, the slice that has just come up goes down.
+            own_pace = exchange.active < exchange.players
+            number, spacing = (
+                (state["turns"][player] if own_pace else state["round"] - 1) % exchange.count,
+                np.float32(0),
+            )
+            if with_increments:
+                view = state["views"][number, ends[player] - exchange.view_widths[player] : ends[player]]
+                lack = self._seen(state, number, player) - view
+                spacing = grid.spacing(float(lack @ lack) / max(1, len(lack)))
+                levels = grid.round(lack, spacing)
+                view += levels * spacing
+                increments.append(grid.pack(levels))
+                lengths[player] = len(increments[-1])
+                state["turns"][player] += 1
+            turns.append([player if exchange.personal else EVERYONE, number, spacing, state["spacing"]])
+        turn, words = np.array(turns, np.float32).ravel(), np.concatenate([np.zeros(0, np.uint64), *increments])
+        if exchange.personal:
+            return {"turn": Sliced(turn, TURN * chosen), "increment": Sliced(words, lengths)}
+        return {"turn": turn, "increment": words}
+
+
+def _agree(sums: np.ndarray, senders: int) -> bool:
+    """From sums of values and of their squares: whether all senders' values were the same."""
+    return bool((senders * sums[1] == sums[0] ** 2).all())
