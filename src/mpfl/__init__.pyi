@@ -72,6 +72,7 @@ from .runners.grpc import serve as serve
 from .runners.local import LocalRunner as LocalRunner
 from .runners.ray import RayRunner as RayRunner
 from .server.anderson import Anderson as Anderson
+from .server.newton.strategy import Newton as Newton
 from .server.strategy import ServerStrategy as ServerStrategy
 from .server.strategy import Setting as Setting
 from .solving import solve as solve

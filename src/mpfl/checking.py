@@ -8,9 +8,8 @@ import numpy as np
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.game import Game
-from mpfl.local.check import answers
+from mpfl.local.check import Check
 from mpfl.local.hosted import Hosted
-from mpfl.local.increments import Increments
 from mpfl.methods import auto
 from mpfl.rounds.result import EquilibriumCheck, Result
 from mpfl.server.accuracy import DEFAULT_TOL, yardstick
@@ -47,19 +46,19 @@ def check_equilibrium(
     start = roster.ravel([player.x0 for player in game.players], "x0")
     size = yardstick(float(np.linalg.norm(joint)), float(max(np.linalg.norm(joint), np.linalg.norm(start))))
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        prices = np.zeros_like(joint)
+        key = np.uint64(seed)
+        check = Check(Hosted(roster, np.arange(len(roster)), game.players, auto().local, [], key, key, joint))
+        coupling, prices = check.coupling, np.zeros(0)
         if roster.shared is not None:
             if multipliers is None or np.shape(multipliers) != roster.shared.lower.shape:
                 raise InputError(
                     f"the check needs one multiplier for each of the {len(roster.shared.lower)} shared constraints"
                 )
-            multipliers = np.asarray(multipliers, dtype=np.float64)
-            rows = roster.shared.on_joint
-            slack = 100 * tol * size * np.sqrt(rows.power(2).sum(1))
-            roster.shared.require_complementary(rows @ joint, multipliers, slack)
-            prices = roster.shared.matrix.T @ multipliers
-        local, key = auto(samples=1).local, np.uint64(seed)
-        hosted = Hosted(roster, np.arange(len(roster)), game.players, local, [], key, key, joint)
-        others = Increments(hosted).setup.others(joint, roster.view.table(joint))
-        found = answers(hosted, joint, others, prices, size, tol)
-    return EquilibriumCheck(roster.names, found["gains"], found["distances"], found["content"])
+            multipliers, usage = np.asarray(multipliers, dtype=np.float64), coupling.usage(joint)
+            slack = 100 * tol * size * np.sqrt(coupling.sensitivity(joint).usage.power(2).sum(1))
+            roster.shared.require_complementary(usage, multipliers, slack)
+            prices = multipliers @ roster.shared.linearise(usage)[1]
+        seen = coupling.seen(joint)
+        observation = coupling.total(joint) if coupling.is_summed else roster.view.table(seen).ravel()
+        found = check(joint, coupling.others(observation, seen), prices, size, tol)
+    return EquilibriumCheck.of(roster, found)

@@ -18,6 +18,7 @@ from mpfl.messages.compressors import Uncompressed
 from mpfl.messages.minifloat import Minifloat
 from mpfl.rounds.method import Compressors, Method
 from mpfl.server.anderson import Anderson
+from mpfl.server.newton.strategy import Newton
 from mpfl.server.training import Train
 
 
@@ -28,7 +29,7 @@ def auto(*, memory: int | None = None, samples: int = 65_536) -> Method:
         memory: How many past rounds the server keeps. The default follows from the size of the game.
         samples: How many samples a player with a sampler draws, once, to stand for its distribution.
     """
-    return Method(ProximalResponse(samples), Minifloat(22), Anderson(memory), name="auto")
+    return Method(ProximalResponse(samples), Minifloat(22), Newton(), name="auto")
 
 
 def train(

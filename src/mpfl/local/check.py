@@ -1,24 +1,239 @@
-"""The players' answers to the equilibrium check."""
+"""A player's side of the equilibrium check: could it do better alone?
+
+It takes a proximal step from its strategy, whose length must be small. For a convex loss that is a proof. Any loss
+that is not a convex quadratic is also searched widely.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from mpfl.arrays import Array
-from mpfl.local.deviation import find_deviations
+from mpfl import randomness
+from mpfl.local import spg
+from mpfl.local.coupling import Coupling
 from mpfl.local.hosted import Hosted
+from mpfl.local.losses import Losses
+from mpfl.local.newton.descent import begin, descend, project
+from mpfl.local.newton.iterate import Iterate, Problem, scatter
+from mpfl.local.newton.linearisation import Linearisation
+from mpfl.local.objective import OwnObjective
+from mpfl.local.owners import Owners
+from mpfl.local.search import Search
+from mpfl.local.sets import Sets
 from mpfl.messages.message import Values
 
+_FRESH_SAMPLES = 65_536
+_FIRM, _SLIGHT = 1e-2, 1e-9
+"""Proximal weights, relative to the stiffness. Without one, a linear loss's least slope would lead infinitely far."""
+_WORK = 3e8
+"""The operations, as `Losses.work` counts them, that the search and each first-order descent may take."""
+_MOST_SWAPS = 48
 
-def answers(hosted: Hosted, x: np.ndarray, others: list[Array], prices: np.ndarray, size: float, tol: float) -> Values:
-    """Hold each player's distance from a best response against `size`. `others` has a matrix for each group.
 
-    A best response can magnify an error in the others' strategies, so it is allowed to lie 100·tol away. Fresh samples
-    get no such allowance, since they are the only measure of the sampling error.
-    """
-    grouping, feasible = hosted.grouping, hosted.feasible(x)
-    known = zip(hosted.groups, grouping.split(feasible), others, grouping.split(prices), strict=True)
-    found = [find_deviations(*each, hosted.private_seed) for each in known]
-    gains, distances, sampled = map(grouping.by_player, zip(*found, strict=True))
-    outside = grouping.by_player([np.linalg.norm(rows, axis=1) for rows in grouping.split(x - feasible)])
-    distances = (distances + outside) / size
-    allowed = np.where(sampled, tol, max(min(100 * tol, np.sqrt(tol)), 1e-11))
-    return {"gains": gains, "distances": distances, "content": distances <= allowed, "sampled": sampled}
+class _Local(NamedTuple):
+    """What the players' objectives are like near their strategies."""
+
+    stiffness: np.ndarray
+    terms: np.ndarray
+    is_nonconvex: np.ndarray
+    blocks: np.ndarray
+    downhill: np.ndarray
+
+
+class Check:
+    """For the hosted players. A solver that has their `problem` and `coupling` already can lend them."""
+
+    def __init__(self, hosted: Hosted, problem: Problem | None = None, coupling: Coupling | None = None) -> None:
+        self._hosted, self._lent, self.coupling = hosted, problem, coupling or Coupling(hosted)
+        self.sets = Sets(hosted) if problem is None else problem.sets
+        self._owners = self.sets.owners
+        self._sampled = hosted.grouping.by_player(
+            [np.full(len(each), each.sampler is not None) for each in hosted.groups]
+        )
+
+    def __call__(
+        self,
+        x: np.ndarray,
+        others: np.ndarray,
+        prices: np.ndarray,
+        size: float,
+        tol: float,
+        iterate: Iterate | None = None,
+    ) -> Values:
+        """The fields of `EquilibriumCheck`, and whether each player drew fresh samples.
+
+        Args:
+            x: The strategies. One outside its set is that far from a best response.
+            others: What each player observes, joined.
+            prices: For each entry of the usage of the shared constraints.
+            size: The length that distances are relative to.
+            tol: As in `solve`. A best response can magnify an error, so it may lie 100·tol away. Fresh samples get no
+                such allowance, since they are the only measure of the sampling error.
+            iterate: Of the lent problem, if it has converged to `x`.
+        """
+        with np.errstate(all="ignore"):
+            owners, given, x = self._owners, x, project(self.sets, x)
+            objective = OwnObjective(owners, self._losses, others, self.coupling, prices)
+            allowed = max(min(100 * tol, np.sqrt(tol)), 1e-11)
+            largest = owners.max(np.abs(x))
+            length = owners.spread(np.where(largest > 1e-6 * size, largest, size))
+            length = np.minimum(length, np.where(self._problem.is_fixed, np.inf, self.sets.upper - self.sets.lower))
+            iterate = iterate if self._problem is self._lent else None
+            local, value = self._survey(objective, x, length, iterate), objective.evaluate(x)[0]
+
+            firm = replace(objective, weight=_FIRM * local.stiffness, center=x)
+            nearest = self._minimise(firm, x, local, np.isfinite(value), max(tol, 1e-12), iterate)
+            distances = (owners.norm(nearest - x) + owners.norm(given - x)) / size
+            is_far = ~(distances <= np.where(self._sampled, tol, allowed))
+            best = _Best(objective, x, value)
+            best.offer(nearest)
+            if is_far.any():
+                slight = replace(objective, weight=_SLIGHT * local.stiffness, center=x)
+                best.offer(self._minimise(slight, nearest, local, is_far & np.isfinite(value)))
+
+            is_searched, is_beaten = local.is_nonconvex, ~np.isfinite(value)
+            if not (is_proved := objective.is_quadratic & ~local.is_nonconvex & self._has_hessians).all():
+                search = self._search(objective, x, length, local, best, ~is_proved)
+                is_searched = is_searched | (search.is_nonconvex & ~is_proved)
+                # An error in the point excuses a gain only in proportion to the forces and the way.
+                excused = (
+                    allowed * owners.sum(local.terms * np.abs(best.x - x)) + tol * search.spread + 1e-12 * np.abs(value)
+                )
+                is_beaten |= ~is_proved & ~(value - best.value <= excused) & (is_searched | ~is_far)
+                is_beaten |= self._losses.is_analytic & owners.any(search.is_flat)  # its slope has only underflowed
+            gains = np.where(np.isfinite(value) & ~owners.any(np.abs(best.x) > spg.RUNAWAY), value - best.value, np.inf)
+            is_beaten |= np.isinf(gains)
+            content = ~is_far & ~is_beaten
+            return {
+                "gains": gains,
+                "distances": np.where(is_beaten | np.isnan(distances), np.inf, distances),
+                "content": content,
+                "searched": is_searched,
+                "sampled": self._sampled & ~is_beaten,
+                "deviations": np.where(owners.spread(content), x, best.x),
+            }
+
+    @cached_property
+    def _problem(self) -> Problem:
+        if self._lent is not None and not self._sampled.any():
+            return self._lent
+        losses = Losses(self._hosted, self.coupling.others_owners, randomness.Purpose.CHECK, _FRESH_SAMPLES)
+        return Problem(self.sets, losses)
+
+    @property
+    def _losses(self) -> Losses:
+        assert self._problem.losses is not None
+        return self._problem.losses
+
+    @property
+    def _has_hessians(self) -> bool:
+        return self._losses.affords_hessians
+
+    def _survey(self, objective: OwnObjective, x: np.ndarray, length: np.ndarray, iterate: Iterate | None) -> _Local:
+        problem, owners = self._problem, self._owners
+        if self._has_hessians:
+            at = (iterate or begin(problem, objective, x))._replace(x=x, length=length)
+            here = Linearisation(problem, at, objective)
+            if here.is_nonconvex.any():
+                here.factorise(_SLIGHT * here.stiffness, convexify=True)
+            downhill = here.descent if here.is_nonconvex.any() else 0 * x
+            return _Local(here.stiffness, here.terms, here.is_nonconvex, here.curvature.block, downhill)
+
+        # Without second derivatives, a small move of the own strategy and one of the others' show the sizes.
+        gradient = objective.evaluate(x)[1]
+        moved = self.sets.project_simple(x + 1e-4 * length * np.sign(scatter(len(x))))
+        own = np.abs(objective.evaluate(moved)[1] - gradient)
+        others = replace(objective, others=objective.others * (1 + 1e-4 * scatter(len(objective.others))))
+        terms = np.nan_to_num(np.abs(gradient) + 1e4 * (own + np.abs(others.evaluate(x)[1] - gradient)), posinf=0.0)
+        terms = terms + np.abs(objective.force(x))
+        stiffness = np.where(owners.spread(self.sets.has_projection), 0.0, terms / length)
+        stiffness = stiffness + owners.spread(owners.mean(terms / length) * np.where(self.sets.has_projection, 1, 1e-3))
+        return _Local(
+            np.where(stiffness > 0, stiffness, 1.0), terms, np.zeros(owners.players, bool), owners.index, 0 * x
+        )
+
+    def _minimise(
+        self,
+        objective: OwnObjective,
+        start: np.ndarray,
+        local: _Local,
+        players: np.ndarray,
+        tol: float = 1e-6,
+        iterate: Iterate | None = None,
+    ) -> np.ndarray:
+        """A local minimum for each of the marked players."""
+        problem, sets, owners = self._problem, self.sets, self._owners
+        if self._has_hessians:
+            if iterate is None or (iterate.weight[~iterate.is_idle] == 0).any():
+                iterate = begin(problem, objective, start)
+            found = descend(problem, objective, iterate, players, tol)
+            return np.where(owners.spread(players & ~found.is_undefined), project(sets, found.x, near=start), start)
+        minimum = spg.minimise(
+            objective.evaluate,
+            lambda x, metric: project(sets, x, metric, start),
+            start,
+            local.stiffness,
+            sizes=owners.counts,
+            max_evaluations=int(np.clip(_WORK / self._losses.work, 10, 1000)),
+        )
+        return np.where(owners.spread(players), minimum.y, start)
+
+    def _search(
+        self,
+        objective: OwnObjective,
+        x: np.ndarray,
+        length: np.ndarray,
+        local: _Local,
+        best: "_Best",
+        players: np.ndarray,
+    ) -> Search:
+        """Offer `best` what a wide search finds, with a descent from each of its starts where a loss is not convex."""
+        hosted, sets, owners = self._hosted, self.sets, self._owners
+        places = np.arange(len(x)) - owners.spread(owners.starts)
+
+        def streams(number: int) -> np.ndarray:
+            own = randomness.derive(hosted.private_seed, randomness.Purpose.CHECK, hosted.indices, number + 3)
+            return randomness.uniform(owners.spread(own) + places.astype(np.uint64) * np.uint64(0x632BE59BD9B4E019), ())
+
+        evaluations = _WORK / self._losses.work
+        search = Search(
+            objective, sets, lambda y: project(sets, y, near=x), x, length, streams, evaluations, *local[3:]
+        )
+        best.offer(search.best)
+        players = players & (search.is_nonconvex | local.is_nonconvex)
+        affordable = len(search.starts) + 1 if self._has_hessians else int(evaluations // 100)
+        for start in [search.best, *search.starts][:affordable]:
+            if (moving := players & owners.any(start != x)).any():
+                start = project(sets, np.where(owners.spread(moving), start, x), near=x)
+                found = self._minimise(objective, start, local, moving, 1e-4)
+                best.offer(found)
+                self._swap_blocks(best, found, x, length, local.blocks)
+        return search
+
+    def _swap_blocks(
+        self, best: "_Best", found: np.ndarray, x: np.ndarray, length: np.ndarray, blocks: np.ndarray
+    ) -> None:
+        """Offer each block of `found` on its own, since a gain in one may hide behind a loss in another."""
+        owners, by_block = self._owners, Owners(blocks, blocks.max() + 1)
+        differs = by_block.spread(by_block.any(np.abs(found - best.x) > 1e-3 * length))
+        for _ in range(_MOST_SWAPS if by_block.players > owners.players else 0):
+            if not differs.any():
+                break
+            swapped = blocks + 1 == owners.spread(owners.max(np.where(differs, blocks + 1, 0)))
+            best.offer(project(self.sets, np.where(swapped, found, best.x), near=x))
+            differs &= ~swapped
+
+
+class _Best:
+    """Each player's best point so far."""
+
+    def __init__(self, objective: OwnObjective, x: np.ndarray, value: np.ndarray) -> None:
+        self._objective, self.x, self.value = objective, x, value
+
+    def offer(self, x: np.ndarray) -> None:
+        value = self._objective.evaluate(x)[0]
+        is_better = (value < self.value) | (np.isfinite(value) & np.isnan(self.value))
+        self.x = np.where(self._objective.owners.spread(is_better), x, self.x)
+        self.value = np.where(is_better, value, self.value)

@@ -3,6 +3,7 @@
 `propose` and `commit` are pure functions, so that whole rounds can run inside a compiled loop.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,7 +17,7 @@ from mpfl.game.observation import View
 from mpfl.game.partition import Partition
 from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape
-from mpfl.local.check import answers
+from mpfl.local.check import Check
 from mpfl.local.hosted import Hosted, Work
 from mpfl.local.work import LocalWork, Situation
 from mpfl.messages.channel import Channel
@@ -196,8 +197,12 @@ class Increments(Work):
         return {sent_as(self.setup.shares_strategy): vector}
 
     def check(self, size: float, tol: float) -> Values:
-        others = self.setup.others(self.x, np.asarray(self.state.observation))
-        return answers(self.hosted, self.x, others, np.zeros_like(self.x), size, tol)
+        others = self.hosted.grouping.join_rows(self.setup.others(self.x, np.asarray(self.state.observation)))
+        return self._check(self.x, others, np.zeros(0), size, tol)
+
+    @cached_property
+    def _check(self) -> Check:
+        return Check(self.hosted)
 
     def report(self) -> Values:
         return {"x": self.hosted.feasible(self.x)}

@@ -61,6 +61,7 @@ class Sets:
         self._linear_count = 0
         self.is_general = np.zeros(len(self.names), bool)
         """Whether a player's set is more than one that can be projected onto directly."""
+        self.has_projection = np.zeros(len(self.names), bool)
 
         for group, places in zip(hosted.groups, hosted.grouping.places, strict=True):
             stacked = Stacked(group, self._starts[places, None] + np.arange(group.shape.size))
@@ -68,6 +69,7 @@ class Sets:
                 self._add_simple(group.constraint, stacked.coordinates)
             elif group.constraint is not None:
                 self.projections.append(stacked)
+                self.has_projection[places] = True
             if not isinstance(group.constraint, Box | None):
                 self._simple.append(stacked)
         curved = self._add_intersections(hosted)

@@ -17,6 +17,11 @@ _DENSE_ENTRIES = 2**21
 """Up to this many, looking for a pattern would cost more than it saves."""
 _VALUES_AT_ONCE = 2**23
 _PROBED_MEMBERS = 4
+MOST_ENTRIES = 2**25
+
+
+class TooDense(Exception):
+    """The Jacobians have more than `MOST_ENTRIES` entries that are not zero."""
 
 
 class Entries(NamedTuple):
@@ -90,6 +95,8 @@ class Jacobians:
             directions = (columns[:, None] == np.arange(self._inputs)).astype(np.float64)
             found = Entries.of(products(directions, members).mT)
             parts.append(found._replace(columns=columns[found.columns]))
+            if self._colours is None and self._members * sum(len(part.rows) for part in parts) > MOST_ENTRIES:
+                raise TooDense
         return Entries(*(np.concatenate(each, axis=-1) for each in zip(*parts, strict=True)))
 
     def _by_colours(self, products: Products) -> tuple[Entries, np.ndarray]:

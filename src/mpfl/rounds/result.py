@@ -1,5 +1,6 @@
 """What a solve returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from mpfl.errors import MpflError
 from mpfl.game.learner import Spent
+from mpfl.game.roster import Roster
 from mpfl.status import Status as Status
 
 
@@ -23,6 +25,22 @@ class EquilibriumCheck:
     It is infinite at a maximum, a saddle or a poor local minimum."""
     content: np.ndarray
     """Whether the player has no reason to move, within the tolerance."""
+    searched: np.ndarray | None = None
+    """Whether the player's loss was seen not to be convex, so that its answer rests on a search and is no proof."""
+    deviations: list[Any] | None = None
+    """The better strategy that each player found, shaped like its `x0`. For one who is content, its own strategy."""
+
+    @staticmethod
+    def of(roster: Roster, answers: Mapping[str, np.ndarray]) -> "EquilibriumCheck":
+        """From the players' flat answers."""
+        return EquilibriumCheck(
+            roster.names,
+            answers["gains"],
+            answers["distances"],
+            answers["content"] != 0,
+            answers["searched"] != 0 if "searched" in answers else None,
+            roster.unravel(answers["deviations"]) if "deviations" in answers else None,
+        )
 
     @property
     def passed(self) -> bool:
@@ -64,6 +82,11 @@ class Result:
     """What a runner with a network counted on it."""
     privacy: dict[str, Spent] = field(default_factory=dict)
     """For each learner with a privacy budget, by name: the `epsilon` and `delta` that it has spent."""
+    total: Any = None
+    """The sum of the players' contributions, in the form of one. `None` if they differ in shape."""
+    duals: list[np.ndarray] | None = None
+    """For each player, the multipliers of the rows of its own `LinearConstraint`s and `NonlinearConstraint`s, as
+    listed: positive at an upper bound, negative at a lower one. `None` if the method does not find them."""
 
     @property
     def converged(self) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from mpfl.errors import InputError, PlayerFailed
+from mpfl.game.observation import Sum
+from mpfl.game.roster import Roster
 from mpfl.messages.message import Values
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.explain import explain
@@ -170,7 +172,7 @@ class Run:
         server, roster, report = self.server, self.server.roster, self.engine.players.report()
         rows, history, check = self.history.rows(), self.history.columns(), None
         if "content" in report and status not in _UNCHECKED:
-            check = EquilibriumCheck(roster.names, report["gains"], report["distances"], report["content"] != 0)
+            check = EquilibriumCheck.of(roster, report)
         message = server.strategy.explain(server.state, status, report)
         outcome: dict[str, Any] = {"multipliers": np.zeros(0)} | server.strategy.outcome(server.state)
         if self._failure is not None:
@@ -188,7 +190,7 @@ class Run:
             history=history,
             check=check,
             settings=settings | ({"first_round": first_round} if first_round else {}),
-            **outcome,
+            **outcome | _from_players(roster, report),
         )
         return replace(result, **self.own_fields(report))
 
@@ -196,3 +198,15 @@ class Run:
 def _is_true(answer: Any) -> bool:
     """`True`, of Python or of an array library. What a logging call happens to return does not end a run."""
     return answer is True or (getattr(answer, "shape", None) == () and answer.item() is True)
+
+
+def _from_players(roster: Roster, report: Values) -> dict[str, Any]:
+    """The result's `total` and `duals`, as far as the report holds them."""
+    found: dict[str, Any] = {}
+    if roster.total is not None and "contributions" in report:
+        found["total"] = roster.total.unravel(report["contributions"].reshape(len(roster), -1).sum(0))
+    elif roster.total is not None and roster.contributions is None and "x" in report:
+        found["total"] = roster.total.unravel(Sum(roster.axis).bind(roster.names, roster.shapes).table(report["x"])[0])
+    if "duals" in report:
+        found["duals"] = np.split(report["duals"], np.cumsum(report["dual_counts"].astype(int))[:-1])
+    return found

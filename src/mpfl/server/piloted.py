@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from mpfl.game.roster import Roster
-from mpfl.local.check import answers
+from mpfl.local.check import Check
 from mpfl.local.hosted import Hosted
 from mpfl.local.increments import Increments, moved, point
 from mpfl.local.work import Control, Mode, Situation
@@ -228,7 +228,7 @@ class _Steered(Increments):
 
     def check(self, size: float, tol: float) -> Values:
         others = self.setup.others(self.x, self.state.observation)
-        return answers(self.hosted, self.x, others, self._held.get("prices", np.zeros_like(self.x)), size, tol)
+        return Check(self.hosted)(self.x, self.hosted.grouping.join_rows(others), np.zeros(0), size, tol)
 
     def snapshot(self) -> Values:
         return super().snapshot() | self._held

@@ -12,6 +12,7 @@ from mpfl.messages.compressors import Natural, Quantize, RandK, TopK, Uncompress
 from mpfl.messages.minifloat import Minifloat
 from mpfl.rounds.method import Method
 from mpfl.server.anderson import Anderson
+from mpfl.server.newton.strategy import Newton
 from mpfl.server.training import Train
 from mpfl.storage.description import difference
 
@@ -21,6 +22,7 @@ _BUILT_IN = (
     SGD,
     SVRG,
     Anderson,
+    Newton,
     Uncompressed,
     RandK,
     TopK,

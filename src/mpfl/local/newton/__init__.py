@@ -1,0 +1,1 @@
+"""The players' half of the Newton solver: each linearises its own optimality conditions."""

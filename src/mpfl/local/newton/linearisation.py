@@ -1,0 +1,383 @@
+"""The players' optimality conditions, linearised at an iterate and factorised.
+
+With r the gradient of the Lagrangian, c(x) + s = 0 the rows and m = τ·weight, a Newton step solves
+
+    (K + Σ y/s over bounds + ρ)·dx + Jᵀ·dy = −r − Σ ±(m/s − y) over bounds − the change of the forces from outside
+    J·dx − (s/y)·dy = −c − m/y
+
+K is the Hessian, less the part of the player's own effect that an announced total already holds.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mpfl.local.newton.curvature import Curvature, curvature_of
+from mpfl.local.newton.iterate import Iterate, Problem, scatter
+from mpfl.local.newton.kkt import Factors, Kkt
+from mpfl.local.objective import OwnObjective
+from mpfl.oracles.sparsity import assemble
+
+REGULARISATION = 1e-11
+"""The proximal weight that makes a singular system solvable, relative to the stiffness."""
+_ROUNDING = 16 * np.finfo(np.float64).eps
+_RIGID = 1e24
+"""The relative weight that holds a coordinate at its bound."""
+_SOFTNESS = 1e-8
+"""Of a projection's normal directions."""
+
+
+class Direction(NamedTuple):
+    x: np.ndarray
+    slack: np.ndarray
+    dual: np.ndarray
+    equal: np.ndarray
+
+
+@dataclass
+class _Analysis:
+    """What follows from the matrices alone, and so is kept for as long as they are the same objects."""
+
+    sources: tuple[object, ...]
+    hessian: sparse.csr_array
+    own_effect: sparse.csr_array | None
+    cross: sparse.csr_array | None
+    jacobian: sparse.csr_array
+
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        return self.hessian if self.own_effect is None else self.hessian - self.own_effect
+
+    @cached_property
+    def kkt(self) -> Kkt:
+        return Kkt(self.matrix, self.jacobian)
+
+    @cached_property
+    def diagonal(self) -> np.ndarray:
+        return np.abs(self.hessian.diagonal())
+
+    @cached_property
+    def sizes(self) -> tuple[sparse.csr_array, sparse.csr_array | None, sparse.csr_array]:
+        return abs(self.hessian), None if self.cross is None else abs(self.cross), abs(self.jacobian)
+
+    @cached_property
+    def curvature(self) -> Curvature:
+        return curvature_of(self.hessian, self.diagonal)
+
+    @cached_property
+    def is_singular(self) -> np.ndarray:
+        if self.own_effect is None:
+            return self.curvature.least <= 0
+        return curvature_of(self.matrix, self.diagonal + np.abs(self.own_effect.diagonal())).least <= 0
+
+
+class Linearisation:
+    """Evaluates at once, and is factorised by `factorise`.
+
+    Args:
+        problem: The players' problems.
+        iterate: The point. Its kinks may be updated, as `self.iterate`.
+        objective: With what the players observe and pay.
+        in_total: Whether `others` is an announced total less the player's own part, which then moves with it.
+        shift: The announced `others` less `objective.others`, at which the loss is linearised.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        iterate: Iterate,
+        objective: OwnObjective,
+        in_total: bool = False,
+        shift: np.ndarray | None = None,
+    ) -> None:
+        self.problem, self.iterate, self.objective, self._in_total = problem, iterate, objective, in_total
+        self.x = x = problem.sets.inside(iterate.x)
+        self.value, gradient = objective.loss(x)
+        self.kink_gap = np.zeros_like(self.value)
+        """For each player, by how much smoothing its kinks may misjudge its loss."""
+        if problem.has_kinks:
+            gradient = self._smooth_kinks(gradient)
+        self.is_undefined = ~np.isfinite(self.value) | problem.owners.any(~np.isfinite(gradient))
+        if self.is_undefined.any():
+            gradient = np.where(problem.owners.spread(self.is_undefined), 0.0, gradient)
+        self.gradient, self._force = gradient, objective.force(x)
+        self._multipliers = problem.multipliers(iterate.dual, iterate.equal)
+        self.jacobian = problem.jacobian(iterate.x)
+        self._bound_force = problem.on_coordinates(problem.bound_signs * iterate.dual[problem.bounds])
+        self.residual = gradient + self._force + self._multipliers @ self.jacobian + self._bound_force
+        self._shift = 0.0 if shift is None else shift
+        self._shift_force = 0.0 if shift is None or self.cross is None else self.cross @ shift
+        self.excess = problem.sides(iterate.x)
+        self.excess[: problem.inequalities] += iterate.slack[problem.rows]
+
+    @property
+    def cross(self) -> sparse.csr_array | None:
+        """The gradient's Jacobian in `others`."""
+        return self._analysis.cross
+
+    @property
+    def curvature(self) -> Curvature:
+        """Of the Hessian alone."""
+        return self._analysis.curvature
+
+    @cached_property
+    def is_nonconvex(self) -> np.ndarray:
+        """For each player, whether its problem curves downwards here, or has a concave kink."""
+        problem = self.problem
+        concave = np.zeros(len(self.iterate.slack), bool)
+        concave[problem.pieces] = self.iterate.is_idle[problem.pieces]
+        return problem.owners.any((self.curvature.least < 0) & ~problem.is_fixed) | problem.pairs.any(concave)
+
+    @cached_property
+    def is_singular(self) -> np.ndarray:
+        """For each player, whether K alone may not determine its step."""
+        problem, losses = self.problem, self.objective.losses
+        is_singular = problem.owners.any(self._analysis.is_singular & ~problem.is_fixed)
+        return is_singular if losses is None else is_singular | losses.is_kinked
+
+    @cached_property
+    def length(self) -> np.ndarray:
+        """For each coordinate. It shrinks with the strategy, so that a distant start is forgotten."""
+        x, first, owners = np.abs(self.iterate.x), self.iterate.length, self.problem.owners
+        shrunk = np.sqrt(owners.mean((x / first) ** 2))
+        return x + first * owners.spread(np.where(shrunk > 0, np.clip(shrunk, 1e-30, 1.0), 1.0))
+
+    @cached_property
+    def loss_terms(self) -> np.ndarray:
+        """For each coordinate, the size of the terms that make up the loss's gradient."""
+        hessian, cross, _ = self._analysis.sizes
+        smooth = hessian @ np.abs(self.x) + (0.0 if cross is None else cross @ np.abs(self.objective.others))
+        if self.problem.has_kinks:  # whose smoothing has a curvature that grows without bound
+            smooth = np.where(self._is_kinked, self._first_stiffness * self.length, smooth)
+        return np.abs(self.gradient) + smooth
+
+    @cached_property
+    def terms(self) -> np.ndarray:
+        """The same for all the forces that the residual is the balance of."""
+        rows = np.abs(self._multipliers) @ self._analysis.sizes[2]
+        return self.loss_terms + np.abs(self._force) + rows + np.abs(self._bound_force)
+
+    @cached_property
+    def stiffness(self) -> np.ndarray:
+        """For each coordinate, a curvature that is natural for it even where the loss has none."""
+        diagonal = self._analysis.diagonal * (~self._is_kinked if self.problem.has_kinks else 1.0)
+        stiffness = np.maximum(diagonal, self.terms / self.length)
+        if self.objective.weight is not None:
+            stiffness += self.objective.weight
+        return np.where((stiffness > 1e-250) & (stiffness < 1e250), stiffness, self._first_stiffness)
+
+    def factorise(self, regularisation: np.ndarray, convexify: bool = False) -> None:
+        """`regularisation` is each coordinate's proximal weight. With `convexify`, every step is a descent."""
+        problem, iterate, analysis, stiffness = self.problem, self.iterate, self._analysis, self.stiffness
+        slack, dual, weight, bounds, rows = iterate.slack, iterate.dual, iterate.weight, problem.bounds, problem.rows
+        self._excess = np.where(
+            np.abs(self.excess) > _ROUNDING * (analysis.sizes[2] @ np.abs(iterate.x)), self.excess, 0
+        )
+        residual = self.residual - self._bound_force
+        per_barrier = -problem.on_coordinates(problem.bound_signs * weight[bounds] / slack[bounds])
+        if problem.has_kinks:
+            constant, linear = (self._kink_force(self._share_change(0.0, *each)[1]) for each in ((0.0, 1), (1.0, 0)))
+            residual, per_barrier = residual + constant, per_barrier - linear
+
+        self.target = self._held_at(residual)
+        """The bound at which a coordinate is held, and NaN if it is free."""
+        is_held = ~np.isnan(self.target)
+        diagonal = problem.on_coordinates(dual[bounds] / slack[bounds]) + regularisation
+        diagonal += _RIGID * stiffness * is_held + (0.0 if self.objective.weight is None else self.objective.weight)
+        residual = np.where(is_held, diagonal * (iterate.x - self.target), residual + self._shift_force)
+        kkt, matrix = analysis.kkt if not problem.sets.projections else None, analysis.matrix
+        if kkt is None:
+            matrix = matrix + self._through_projections(residual, per_barrier)
+            kkt = Kkt(matrix, self.jacobian)
+        softness = np.concatenate([slack[rows] / dual[rows], np.zeros(len(iterate.equal))])
+        # Rows that repeat each other would make the system singular.
+        least = REGULARISATION * (kkt.squares @ (1 / stiffness))
+        softness = np.where(softness > 0, softness, np.where(least > 0, least, 1.0))
+        self.descent = np.zeros_like(residual)
+        """A direction of negative curvature that the rows and bounds allow, if `convexify` found one."""
+        if convexify and (self.curvature.least < 0).any():
+            diagonal = diagonal + self._convexifying(matrix, diagonal, softness)
+
+        self.factors = Factors(kkt, np.concatenate([diagonal, -softness]), stiffness)
+        padding = np.zeros(len(iterate.equal))
+        self._constant = np.concatenate([-residual, np.concatenate([slack[rows], padding]) - self._excess])
+        self._per_barrier = np.concatenate([per_barrier, -weight[rows] / dual[rows], padding])
+
+    def free_moves(self) -> tuple[np.ndarray, np.ndarray]:
+        """dx at a zero barrier if nothing else moves, and its change for each unit of barrier."""
+        size = len(self.x)
+        return self.factors.solve(self._constant)[:size], self.factors.solve(self._per_barrier)[:size]
+
+    def direction(
+        self, barrier: np.ndarray, observed: np.ndarray | None = None, force: np.ndarray | float = 0.0
+    ) -> Direction:
+        """The Newton step to each player's `barrier`.
+
+        `observed` is the change of `others` if the player stood still, and `force` that of its prices.
+        """
+        problem, iterate, size = self.problem, self.iterate, len(self.x)
+        slack, dual, bounds, rows = iterate.slack, iterate.dual, problem.bounds, problem.rows
+        by_entry = np.concatenate([problem.owners.spread(barrier), problem.row_owners.spread(barrier)])
+        side = self._constant + by_entry * self._per_barrier
+        side[:size] -= force if observed is None or self.cross is None else self.cross @ observed + force
+        dx, multipliers = np.split(self.factors.solve(side), [size])
+        dx[problem.is_fixed] = 0.0
+
+        product = problem.pairs.spread(barrier) * iterate.weight
+        ds, dy = np.empty_like(slack), np.empty_like(dual)
+        ds[bounds] = -problem.bound_signs * dx[problem.bound_places]
+        dy[bounds] = (product[bounds] - dual[bounds] * ds[bounds]) / slack[bounds] - dual[bounds]
+        dy[rows] = multipliers[: problem.inequalities]
+        ds[rows] = (product[rows] - slack[rows] * dy[rows]) / dual[rows] - slack[rows]
+        if problem.has_kinks:
+            moved = self._pieces_change(dx, observed)
+            ds[problem.pieces], dy[problem.pieces] = self._share_change(
+                moved, problem.pairs.spread(barrier)[problem.pieces], 1
+            )
+        if iterate.is_idle.any():
+            ds[iterate.is_idle] = dy[iterate.is_idle] = 0.0
+        return Direction(dx, ds, dy, multipliers[problem.inequalities :])
+
+    def squared_residual(self) -> float:
+        """Of all the conditions but the pairs' products, in the units of the start."""
+        problem, iterate, stiffness = self.problem, self.iterate, self._first_stiffness
+        x, sets, step = iterate.x, problem.sets, (self.residual + self._shift_force) / stiffness
+        if (is_clipped := problem.is_fixed | problem.owners.spread(iterate.is_projected)).any():
+            step = np.where(is_clipped, np.clip(step, x - sets.upper, x - sets.lower), step)
+        for stacked in sets.projections:
+            places = stacked.coordinates
+            point = x[places] - self.residual[places] / stiffness[places].mean(1, keepdims=True)
+            step[places] = x[places] - sets.projection_derivatives(stacked, point)[0]
+        scale = self.jacobian.power(2) @ iterate.length**2
+        scale[: problem.inequalities] += iterate.slack[problem.rows] ** 2 * _ROUNDING
+        total = ((step / iterate.length) ** 2).sum() + (self.excess**2 / np.where(scale > 0, scale, 1.0)).sum()
+        if problem.has_kinks:
+            weight, is_idle = iterate.weight[problem.pieces], iterate.is_idle[problem.pieces]
+            total += ((self._piece_excess / weight)[~is_idle & (weight > 0)] ** 2).sum()
+        return float(total)
+
+    @cached_property
+    def _analysis(self) -> _Analysis:
+        problem, objective, x = self.problem, self.objective, self.x
+        own, cross, coupling = None, None, objective.coupling
+        if objective.losses is not None:
+            own, cross = objective.losses.hessians(x, objective.others, problem.smoothing(self.iterate))
+        rows = problem.sets.hessian(self.iterate.x, problem.by_row(self._multipliers))
+        charges = coupling.curvature(x, objective.prices) if coupling is not None and objective.is_priced else None
+        seen = coupling.sensitivity(x).seen if coupling is not None and self._in_total else None
+        sources, known = (own, rows, charges, seen, self.jacobian), problem.analyses.get(self._in_total)
+        if not (isinstance(known, _Analysis) and all(a is b for a, b in zip(known.sources, sources, strict=True))):
+            first, *rest = [each for each in (own, rows, charges) if each is not None] or [
+                sparse.csr_array((len(x),) * 2)
+            ]
+            own_effect = None if seen is None or coupling is None else cross @ seen / coupling.divisor
+            known = _Analysis(sources, sum(rest, first), own_effect, cross, self.jacobian)
+            problem.analyses[self._in_total] = known
+        return known
+
+    @cached_property
+    def _first_stiffness(self) -> np.ndarray:
+        return self.problem.owners.spread(self.iterate.energy) / self.iterate.length**2
+
+    def _held_at(self, residual: np.ndarray) -> np.ndarray:
+        problem, x, sets = self.problem, self.iterate.x, self.problem.sets
+        target = np.where(problem.is_fixed, sets.lower, np.nan)
+        if self.iterate.is_projected.any():
+            step = np.where(problem.owners.spread(self.iterate.is_projected), residual / self.stiffness, np.nan)
+            target = np.where(step > x - sets.lower, sets.lower, np.where(step < x - sets.upper, sets.upper, target))
+        return target
+
+    def _through_projections(self, residual: np.ndarray, per_barrier: np.ndarray) -> sparse.csr_array:
+        """Newton's equation for x = Π(x − r/γ), as a term to add to K and a change of `residual`, made in place."""
+        sets, triplets = self.problem.sets, []
+        for stacked in sets.projections:
+            places = stacked.coordinates
+            weight = self.stiffness[places].max(1, keepdims=True)
+            point = self.iterate.x[places] - self.residual[places] / weight
+            nearest, jacobians = sets.projection_derivatives(stacked, point)
+            identity = np.eye(places.shape[1])
+            jacobians = np.where(np.isfinite(jacobians).all((1, 2), keepdims=True), jacobians, identity)
+            excess = np.linalg.solve(jacobians + _SOFTNESS * identity, identity - jacobians)
+            pushed = residual[places] + weight * (point - nearest)
+            residual[places] = pushed + (excess @ pushed[..., None])[..., 0]
+            rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None])
+            triplets.append(((weight[..., None] * excess).ravel(), rows.ravel(), columns.ravel()))
+        return assemble(triplets, (len(residual),) * 2)
+
+    def _convexifying(self, matrix: sparse.csr_array, diagonal: np.ndarray, softness: np.ndarray) -> np.ndarray:
+        """The diagonal that turns the least eigenvalue of the system, with its rows eliminated, to its opposite."""
+        stiffness, jacobian = self.stiffness, self.jacobian
+        firm = 1 / (softness + 1e-6 * (jacobian.power(2) @ (1 / stiffness)))
+        rows = jacobian.T @ sparse.diags_array(firm) @ jacobian
+        found = curvature_of(matrix + rows + sparse.diags_array(np.minimum(diagonal, 1e6 * stiffness)), stiffness)
+        self.descent = found.direction
+        return 2 * np.maximum(-found.least, 0.0) * stiffness
+
+    @cached_property
+    def _is_kinked(self) -> np.ndarray:
+        assert self.problem.losses is not None
+        return self.problem.owners.spread(self.problem.losses.is_kinked)
+
+    def _smooth_kinks(self, gradient: np.ndarray) -> np.ndarray:
+        """The gradient with each convex kink's slope given by its shares. A minimum never lies on a concave one."""
+        problem, iterate, x, others = self.problem, self.iterate, self.x, self.objective.others
+        losses, pieces = problem.losses, problem.pieces
+        assert losses is not None
+        change = x * scatter(len(x)), others * scatter(len(others) + 1)[1:], np.zeros(len(losses.piece_owners))
+        found = losses.smoothed(x, others, problem.smoothing(iterate), change)
+        if (turned := (found.weights < 0) != iterate.is_idle[pieces]).any():
+            slack, dual, is_idle = iterate.slack.copy(), iterate.dual.copy(), iterate.is_idle.copy()
+            product = losses.kinks.spread(losses.kinks.mean(slack[pieces] * dual[pieces]))
+            centred = problem.centre_kinks(found.pieces, product)
+            slack[pieces], dual[pieces] = np.where(turned, centred, (slack[pieces], dual[pieces]))
+            is_idle[pieces] ^= turned
+            self.iterate = iterate = iterate._replace(slack=slack, dual=dual, is_idle=is_idle)
+            found = losses.smoothed(x, others, problem.smoothing(iterate), change)
+
+        kinks, slack, share = losses.kinks, iterate.slack[pieces], iterate.dual[pieces]
+        # Each piece and its slack add up to the same level. It is read where the slack is least, and so most exact.
+        level = kinks.spread(kinks.sum(share / slack * (found.pieces + slack)) / kinks.sum(share / slack))
+        noise = _ROUNDING * (
+            np.abs(found.pieces) + np.abs(level) + kinks.spread(kinks.max(np.abs(found.pieces_change)))
+        )
+        excess = np.nan_to_num(found.pieces + slack - level)
+        self._piece_excess = np.where(np.abs(excess) > noise, excess, 0.0)
+        misjudged = np.maximum(found.weights, 0.0) * share * (slack + np.abs(excess))
+        self.kink_gap = np.bincount(losses.piece_owners, misjudged, problem.owners.players)
+        return np.where(self._is_kinked, found.gradient, gradient)
+
+    def _share_change(
+        self, moved: np.ndarray | float, barrier: np.ndarray | float, constant: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The steps of the pieces' slacks and shares. With `constant` 0, only their part that is linear in the rest."""
+        problem, iterate = self.problem, self.iterate
+        assert problem.losses is not None
+        kinks, slack, share = problem.losses.kinks, iterate.slack[problem.pieces], iterate.dual[problem.pieces]
+        give, rise = share / slack, moved + constant * self._piece_excess
+        pull = barrier * iterate.weight[problem.pieces] / slack - constant * share
+        mean = kinks.spread(kinks.sum(give * rise) / kinks.sum(give))
+        ds = mean - rise + kinks.spread((kinks.sum(pull) + constant * (kinks.sum(share) - 1)) / kinks.sum(give))
+        dy = pull - give * ds
+        # The stiffest piece's share is what the others leave, which is more exact than its own equation.
+        return ds, dy - give * kinks.spread((kinks.sum(dy) + constant * (kinks.sum(share) - 1)) / kinks.sum(give))
+
+    def _kink_force(self, share_change: np.ndarray) -> np.ndarray:
+        return self._kink_change(np.zeros_like(self.x), np.zeros_like(self.objective.others), share_change)[0]
+
+    def _pieces_change(self, dx: np.ndarray, observed: np.ndarray | None) -> np.ndarray:
+        coupling, others = (
+            self.objective.coupling,
+            np.zeros_like(self.objective.others) if observed is None else observed,
+        )
+        if self._in_total and coupling is not None:
+            others = others - coupling.sensitivity(self.x).seen @ dx / coupling.divisor
+        return self._kink_change(dx, others + self._shift, np.zeros(len(self._piece_excess)))[1]
+
+    def _kink_change(self, *change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        assert self.problem.losses is not None
+        smoothing = self.problem.smoothing(self.iterate)
+        found = self.problem.losses.smoothed(self.x, self.objective.others, smoothing, change)  # type: ignore[arg-type]
+        return np.nan_to_num(found.gradient_change), np.nan_to_num(found.pieces_change)

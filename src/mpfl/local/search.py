@@ -1,0 +1,158 @@
+"""Looking over a player's whole set for a better strategy than a local minimum.
+
+The loss is followed along rays to the corners of the set. Where it separates into blocks, such as hours, integrating
+each block's slope along a ray finds the best point of every block at once.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from mpfl.local.objective import OwnObjective
+from mpfl.local.owners import Owners
+from mpfl.local.sets import Sets
+
+_FARTHEST = 1e4
+"""In lengths, along a coordinate without a bound."""
+_RAYS = 6
+_FEWEST_POINTS, _MOST_POINTS = 6, 60
+"""On each ray."""
+_CLOUD_STARTS = 2
+_ROUNDING = 1e-11
+
+
+class Search:
+    """Evaluates at once.
+
+    Args:
+        objective: What the players minimise.
+        sets: Their sets.
+        project: The projection onto those.
+        x: Their feasible strategies.
+        length: A natural length for each coordinate.
+        streams: A random number in [0, 1) for each coordinate, in as many rows as are asked for.
+        evaluations: About how many evaluations it may take.
+        blocks: A number for each coordinate. Those with different numbers seem not to interact.
+        downhill: A direction of negative curvature, or zero.
+    """
+
+    def __init__(
+        self,
+        objective: OwnObjective,
+        sets: Sets,
+        project: Callable[[np.ndarray], np.ndarray],
+        x: np.ndarray,
+        length: np.ndarray,
+        streams: Callable[[int], np.ndarray],
+        evaluations: float,
+        blocks: np.ndarray,
+        downhill: np.ndarray,
+    ) -> None:
+        self._objective, self._sets, self._x, self._length, owners = objective, sets, x, length, sets.owners
+        self._value, self._gradient = objective.evaluate(x)
+        self.best, self.lowest = x, self._value
+        """The best point that was evaluated, and its value."""
+        self.is_nonconvex = np.zeros(owners.players, bool)
+        self.is_flat = self._gradient == 0
+        """For each coordinate, whether its gradient is exactly zero all along some ray without a bound."""
+        self.starts: list[np.ndarray] = []
+        """Points that may lie in other valleys."""
+        self._partitions = [Owners(blocks, blocks.max() + 1), Owners(np.arange(len(x)), len(x))][
+            : 1 + (blocks.max() + 1 < len(x))
+        ]
+        self._points = int(np.clip(evaluations / (_RAYS + 1), _FEWEST_POINTS, _MOST_POINTS))
+
+        ends, changes, has_plateau, has_slope = [], [], np.zeros(len(x), bool), self._gradient != 0
+        for direction in self._directions(streams, downhill):
+            bound = np.where(direction > 0, sets.upper, sets.lower)
+            end = np.clip(x + _FARTHEST * length * direction, sets.lower, sets.upper)
+            ends.append(project(end))
+            change, is_flat = self._follow(ends[-1])
+            changes.append(change)
+            has_plateau |= is_flat & np.isinf(bound) & (np.abs(ends[-1] - x) > length)
+            has_slope |= ~is_flat
+        self.is_flat = has_plateau & has_slope
+        self.spread = np.nan_to_num(np.median(np.nan_to_num(changes, nan=np.inf), axis=0), posinf=0.0)
+        """For each player, how much its loss changes over a length."""
+        self._scatter(np.array(ends), streams)
+
+    def _directions(self, streams: Callable[[int], np.ndarray], downhill: np.ndarray) -> Iterator[np.ndarray]:
+        random = [np.where(draws < 0.5, draws - 1, draws) for draws in map(streams, range(_RAYS // 2 - 1))]
+        if downhill.any():
+            largest = self._sets.owners.spread(self._sets.owners.max(np.abs(downhill) / self._length))
+            scaled = np.nan_to_num(downhill / self._length / largest)
+            random.append(scaled / _FARTHEST)
+        for direction in (np.ones_like(self._x), *random):
+            yield from (direction, -direction)
+
+    def _follow(self, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the loss's change over a length, and the coordinates whose gradient was zero throughout."""
+        x, owners, way = self._x, self._sets.owners, end - self._x
+        lengths = np.maximum(owners.max(np.abs(way) / self._length), 1e-300)
+        nearest = np.minimum(owners.max(np.abs(x)), owners.max(self._length)) / owners.max(np.abs(way))
+        nearest = np.clip(np.where(nearest > 0, nearest / 100, 1e-4 / lengths), 1e-30, 1e-2)
+        # A third of the points lie evenly, and a third each ever closer to either end.
+        third = (np.arange(self._points // 3)[:, None] + 1) / (self._points // 3)
+        grid = np.sort(
+            [
+                *nearest ** (1 + 1 / len(third) - third) / 2,
+                *(third + 0 * nearest),
+                *(1 - 1e-7**third / 2 + 0 * nearest),
+            ],
+            axis=0,
+        )
+
+        height = [np.zeros(each.players) for each in self._partitions]
+        lowest, chosen = [np.full(each.players, np.inf) for each in self._partitions], [x, x]
+        last = x, self._value, self._gradient
+        change, is_flat = np.zeros(owners.players), self._gradient == 0
+        for share in grid:
+            point = self._sets.inside(x + owners.spread(share) * way)
+            value, gradient = self._visit(point, *last)
+            is_defined = np.isfinite(value)
+            gradient = np.where(owners.spread(is_defined), gradient, last[2])
+            change = np.where(is_defined & (share * lengths <= 1 + 1e-9), np.abs(value - self._value), change)
+            is_flat &= gradient == 0
+            for place, blocks in enumerate(self._partitions):
+                before, after = (blocks.sum(each * (point - last[0])) for each in (last[2], gradient))
+                height[place] = height[place] + (before + after) / 2
+                falls = (after < -_ROUNDING * blocks.sum(np.abs(gradient * (point - last[0])))) & (
+                    height[place] < lowest[place]
+                )
+                lowest[place] = np.where(falls, height[place], lowest[place])
+                chosen[place] = np.where(blocks.spread(falls) & owners.spread(is_defined), point, chosen[place])
+            last = point, value, gradient
+        self.starts += [start for start in chosen if (start != x).any()]
+        return change, is_flat
+
+    def _scatter(self, ends: np.ndarray, streams: Callable[[int], np.ndarray]) -> None:
+        """Random points between the rays. Within bounds alone, each coordinate chooses for itself."""
+        x, sets, owners = self._x, self._sets, self._sets.owners
+        is_free = owners.spread((sets.row_owners.counts == 0) & ~sets.has_projection)
+        best = [(np.full(owners.players, np.inf), x) for _ in range(_CLOUD_STARTS)]
+        for number in range(self._points):
+            draws = [streams(_RAYS + 3 * number + each) for each in range(3)]
+            first, second, share = (np.where(is_free, each, owners.spread(each[owners.starts])) for each in draws)
+            first, second = (ends[(each * len(ends)).astype(int), np.arange(len(x))] for each in (first, second))
+            way = first + share * (second - first) - x
+            far = np.maximum(owners.max(np.abs(way) / self._length), 1.0)
+            point = sets.inside(x + way * owners.spread(far ** -(number % 3 / 2)))
+            value, _ = self._visit(point, x, self._value, self._gradient)
+            lowest, start = best[number % _CLOUD_STARTS]
+            best[number % _CLOUD_STARTS] = np.fmin(value, lowest), np.where(owners.spread(value < lowest), point, start)
+        self.starts += [start for _, start in best]
+
+    def _visit(
+        self, point: np.ndarray, last: np.ndarray, last_value: np.ndarray, last_gradient: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Evaluate, keep the best point, and see whether each of the two lies above the other's tangent."""
+        owners, move = self._sets.owners, point - last
+        value, gradient = self._objective.evaluate(point)
+        rise, before, after = value - last_value, owners.sum(last_gradient * move), owners.sum(gradient * move)
+        noise = _ROUNDING * (
+            np.abs(value) + np.abs(last_value) + owners.sum(np.abs(gradient) * (np.abs(point) + np.abs(last)))
+        )
+        self.is_nonconvex |= np.isfinite(rise) & ((rise < before - noise) | (rise > after + noise)) | (value == -np.inf)
+        if (is_better := value < self.lowest).any():
+            self.best, self.lowest = np.where(owners.spread(is_better), point, self.best), np.fmin(value, self.lowest)
+        return value, gradient

@@ -1,0 +1,163 @@
+"""The `abs`, `maximum`, `minimum`, `relu`, `clip`, `max` and `min` of a traced loss, each as a maximum of pieces.
+
+The solver chooses the slope of max(u₁, …, uₖ): Σ θⱼ·duⱼ, for shares θ that add up to 1. A kink of the loss is then a
+complementarity between θⱼ and max u − uⱼ, which the barrier treats like any other.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpfl.arrays import Array
+from mpfl.oracles.jax.derivatives import OWN, SAMPLE
+from mpfl.oracles.jax.program import Plain, Program, Step, Values
+from mpfl.oracles.jax.tracing import trace
+
+_FAR = 1e30
+"""Stands for an infinite piece, as in a clip without one of its bounds."""
+_BRANCHING = {"select_n", "cond", "while", "scan", "clamp", "sign", "floor", "ceil", "round", "sort"}
+
+
+class Kink(NamedTuple):
+    step: int
+    shape: tuple[int, ...]
+    """Of the pieces, which lie along the last axis."""
+    by_sample: bool
+
+
+class Smoothing(NamedTuple):
+    """For each piece of each kink."""
+
+    share: Array
+    """θ."""
+    give: Array
+    """How much θ grows with the piece: the maximum's Hessian is diag(give) − give·giveᵀ/Σ give."""
+    exact: Array
+    """Whether the kink is left as it is."""
+
+
+class Structure(NamedTuple):
+    kinks: tuple[Kink, ...]
+    """Those through which the loss depends on the player's own strategy."""
+    is_analytic: bool
+    """Whether the loss is one formula throughout, and so cannot be flat in one region and not in another."""
+
+
+@lru_cache(maxsize=1024)
+def structure_of(program: Program | Plain) -> Structure:
+    if not isinstance(program, Program):
+        return Structure((), False)
+    if program.degree_in([OWN]) < math.inf:
+        return Structure((), True)
+
+    def run_all(arguments: list[Array], constants: list[Array]) -> Values:
+        values = dict(enumerate(arguments)) | dict(zip(program.constants, constants, strict=True))
+        for step in program.steps:
+            values |= step.run(values)
+        return values
+
+    forms = jax.eval_shape(run_all, list(program.arguments), list(program.constant_forms))
+    own, sampled, needed = {OWN}, set(range(SAMPLE, len(program.arguments))), set(program.outputs)
+    passing = [step for step in program.steps if step.primitive.name != "stop_gradient"]
+    for step in passing:
+        if own.intersection(step.inputs):
+            own.update(slot for slot in step.outputs if jnp.issubdtype(forms[slot].dtype, jnp.floating))
+    for step in program.steps:
+        if sampled.intersection(step.inputs):
+            sampled.update(step.outputs)
+    for step in reversed(passing):
+        if needed.intersection(step.outputs):
+            needed.update(own.intersection(step.inputs))
+
+    kinks, is_analytic = [], True
+    for place, step in enumerate(program.steps):
+        if own.intersection(step.outputs) & needed:
+            is_analytic &= step.primitive.name not in _BRANCHING
+            if _is_kink(step, forms[step.inputs[0]]):
+                inputs = {slot: forms[slot] for slot in step.inputs}
+                shape = jax.eval_shape(lambda inputs, step=step: _pieces(step, inputs)[1], inputs).shape
+                kinks.append(Kink(place, shape, step.outputs[0] in sampled))
+    return Structure(tuple(kink for kink in kinks if math.prod(kink.shape)), is_analytic and not kinks)
+
+
+def kink_sizes(group: Any) -> np.ndarray:
+    """The number of pieces of each single kink of a member, in the order of `Smoothing`."""
+    shapes = [_shape(kink, group) for kink in structure_of(group.loss.program).kinks]
+    return np.repeat([shape[-1] for shape in shapes], [math.prod(shape[:-1]) for shape in shapes]).astype(int)
+
+
+def smoothed_loss(member: Any, own: Array, others: Array, smoothing: Smoothing, offsets: Array) -> tuple[Array, Array]:
+    """A member's mean loss with its kinks' derivatives replaced, and their pieces.
+
+    `offsets`, which are zero, are added to the maxima: the derivative in them is negative where a kink is concave.
+    """
+    program, kinks = member.loss.program, structure_of(member.loss.program).kinks
+    shapes = [_shape(kink, member) for kink in kinks]
+    ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
+    settings = [
+        [each[end - math.prod(shape) : end].reshape(shape) for each in (*smoothing, offsets)]
+        for shape, end in zip(shapes, ends, strict=True)
+    ]
+
+    def loss(sample: tuple[Array, ...], settings: list[list[Array]]) -> tuple[Array, list[Array]]:
+        values, found = member.loss.known() | dict(enumerate((own, others, *sample))), []
+        by_step = {kink.step: each for kink, each in zip(kinks, settings, strict=True)}
+        for place, step in enumerate(program.steps):
+            if place in by_step:
+                sign, pieces = _pieces(step, values)
+                found.append(pieces)
+                values[step.outputs[0]] = (sign * _maximum(pieces, *by_step[place])).astype(pieces.dtype)
+            else:
+                values |= step.run(values)
+        return values[program.outputs[0]], found
+
+    if member.mean_sample is not None or not member.table:
+        value, pieces = loss(member.mean_sample or (), settings)
+    else:
+        axes = [0 if kink.by_sample else None for kink in kinks]
+        values, pieces = jax.vmap(loss, (0, axes), (0, axes))(member.table, settings)
+        value = values.mean() if member.row_weights is None else values @ member.row_weights
+    return value, jnp.concatenate([each.ravel() for each in pieces]).astype(np.float64)
+
+
+def _shape(kink: Kink, group: Any) -> tuple[int, ...]:
+    return (group.samples, *kink.shape) if kink.by_sample and group.mean_sample is None else kink.shape
+
+
+def _is_kink(step: Step, first_input: jax.ShapeDtypeStruct) -> bool:
+    if step.primitive.name == "custom_jvp_call":
+        return len(step.inputs) == 1 and step.settings == _relu(first_input.shape)
+    return step.primitive.name in ("abs", "max", "min", "reduce_max", "reduce_min") and first_input.dtype.kind == "f"
+
+
+@lru_cache(maxsize=256)
+def _relu(shape: tuple[int, ...]) -> Any:
+    program = trace(lambda x: [jax.nn.relu(x)], [jax.ShapeDtypeStruct(shape, np.float64)]).program
+    return program.steps[-1].settings if isinstance(program, Program) else None
+
+
+def _pieces(step: Step, values: Values) -> tuple[int, Array]:
+    """The step as sign·max(pieces)."""
+    name, (first, *rest) = step.primitive.name, [jnp.asarray(values[slot]) for slot in step.inputs]
+    if name.startswith("reduce"):
+        axes = step.params["axes"]
+        moved = jnp.moveaxis(first, axes, range(-len(axes), 0))
+        pieces = moved.reshape(*moved.shape[: first.ndim - len(axes)], -1)
+    else:
+        pieces = jnp.stack(jnp.broadcast_arrays(first, rest[0] if rest else -first if name == "abs" else 0 * first), -1)
+    sign = -1 if name.endswith("min") else 1
+    return sign, jnp.where(sign * pieces == -jnp.inf, -_FAR, sign * pieces)
+
+
+def _maximum(pieces: Array, share: Array, give: Array, exact: Array, offsets: Array) -> Array:
+    """It has the true maximum's value, and the first and second derivatives that it is given."""
+    held = jax.lax.stop_gradient(pieces)
+    change = pieces - held
+    spread = change - (give / give.sum(-1, keepdims=True) * change).sum(-1, keepdims=True)
+    is_largest = jnp.arange(pieces.shape[-1]) == held.argmax(-1)[..., None]
+    terms = jnp.where(exact, is_largest * change, share * change + give * spread**2 / 2)
+    return held.max(-1) + (terms + offsets).sum(-1)

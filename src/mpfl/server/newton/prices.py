@@ -1,0 +1,66 @@
+"""The shared rows, written as c(usage) ≤ 0 and c(usage) = 0, with their slacks and prices under the barrier."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mpfl.game.shared import SharedConstraints
+from mpfl.local.newton.iterate import sides_of
+
+
+class Prices(NamedTuple):
+    """An entry for each side: first the inequalities, then the equalities, whose slack and weight are zero."""
+
+    price: np.ndarray
+    slack: np.ndarray
+    weight: np.ndarray
+
+    def products(self) -> np.ndarray:
+        """slack·price/weight of the inequalities."""
+        return (self.slack * self.price / self.weight)[self.weight > 0]
+
+    def longest_step(self, move: "Prices", keep: float) -> float:
+        shrinking = np.maximum(-move.slack / self.slack, -move.price / self.price)[self.weight > 0]
+        return float(min(1.0, keep / shrinking.max(initial=1e-300)))
+
+    def moved(self, move: "Prices", step: float) -> "Prices":
+        return Prices(self.price + step * move.price, self.slack + step * move.slack, self.weight)
+
+
+class Rows(NamedTuple):
+    """The sides at a usage."""
+
+    values: np.ndarray
+    jacobian: sparse.csr_array
+    hessian: sparse.csr_array | None
+
+
+class SharedRows:
+    def __init__(self, shared: SharedConstraints | None) -> None:
+        self._shared, nothing = shared, np.zeros(0)
+        self._sides, self._bounds, self.inequalities = sides_of(
+            *((nothing, nothing) if shared is None else (shared.lower, shared.upper))
+        )
+
+    def at(self, usage: np.ndarray, price: np.ndarray | None = None) -> Rows:
+        if self._shared is None:
+            return Rows(np.zeros(0), self._sides, None)
+        values, jacobian, hessian = self._shared.linearise(usage, None if price is None else self.by_row(price))
+        return Rows(self._sides @ values - self._bounds, self._sides @ jacobian, hessian)
+
+    def by_row(self, price: np.ndarray) -> np.ndarray:
+        """Positive at an upper bound, negative at a lower one."""
+        return price @ self._sides
+
+    def violation(self, values: np.ndarray) -> np.ndarray:
+        """Of each side."""
+        return np.where(np.arange(len(values)) < self.inequalities, np.maximum(values, 0.0), np.abs(values))
+
+    def first(self, usage: np.ndarray, reach: np.ndarray, energy: float) -> Prices:
+        """Prices at which the rows together weigh as much as the players' losses."""
+        values, jacobian, _ = self.at(usage)
+        scale, is_paired = abs(jacobian) @ reach, np.arange(len(values)) < self.inequalities
+        slack = np.where(-values > scale / 100, -values, np.abs(values) + np.where(scale > 0, scale / 2, 1.0))
+        weight = is_paired * (energy or 1.0) / max(len(values), 1)
+        return Prices(weight / slack, slack * is_paired, weight)
