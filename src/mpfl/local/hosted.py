@@ -9,7 +9,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from mpfl.arrays import Array, to_numpy
+from mpfl.arrays import Array, PyTree, to_numpy
+from mpfl.game.blame import naming
 from mpfl.game.partition import Partition
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
@@ -58,6 +59,14 @@ class Hosted:
     def grouping(self) -> Partition:
         """Splits a flat vector into a matrix for each group, and joins those again."""
         return self._stacked[1]
+
+    def prepare(self) -> list[PyTree]:
+        """Each group as the local work takes it."""
+        prepared = []
+        for group in self.groups:
+            with naming(self.roster.names[group.index[0]]):
+                prepared.append(self.local.prepare(group, self.private_seed))
+        return prepared
 
     def raise_failure(self) -> None:
         """Raise what a player's oracle raised inside compiled code."""

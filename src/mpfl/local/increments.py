@@ -138,12 +138,7 @@ class Increments(Work):
                 raise InputError(
                     f"player {roster.names[index]!r}: this method cannot project onto its set. Use the default method"
                 )
-        prepared = []
-        for group in groups:
-            try:
-                prepared.append(hosted.local.prepare(group, hosted.private_seed))
-            except InputError as error:
-                raise InputError(f"player {roster.names[group.index[0]]!r}: {error}") from None
+        prepared = hosted.prepare()
 
         shrinkage = feedback = None
         if relayed and not shares_strategy:

@@ -16,7 +16,7 @@ Project = Callable[[np.ndarray, np.ndarray], np.ndarray]
 RUNAWAY = 1e40
 """A search on a loss that is unbounded below ends here, while its squares are still finite."""
 _EPSILON = np.finfo(np.float64).eps
-_ARMIJO = 1e-4
+_ARMIJO = 0.1
 _REMEMBERED_VALUES = 10
 _PATIENCE = 40
 """Evaluations without a smaller gradient, after which noise or a kink is taken to have ended a search."""

@@ -14,6 +14,7 @@ from mpfl.messages.codec import channel_of
 from mpfl.messages.compressors import Compressor, Uncompressed
 from mpfl.messages.transform import Transform
 from mpfl.server.anderson import Anderson
+from mpfl.server.first_order.anderson import Anderson as FirstOrder
 from mpfl.server.piloted import Piloted
 from mpfl.server.relay import Relay
 from mpfl.server.strategy import ServerStrategy
@@ -71,6 +72,8 @@ class Method(Part):
             strategy = Relay(channel, self.shares_strategy)
         elif not isinstance(strategy, ServerStrategy):
             strategy = Piloted(strategy, self.local.steerable)
+        elif isinstance(strategy, FirstOrder) and any(each != Uncompressed() for each in self._compressors()):
+            strategy = strategy.with_compression()
         for name in stage:
             if name not in strategy.successors():
                 raise InputError(f"{type(strategy).__name__} has no successor {name!r}")

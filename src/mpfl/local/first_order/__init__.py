@@ -1,0 +1,1 @@
+"""The players' half of the first-order strategy."""
