@@ -23,10 +23,10 @@ from .game.weights import shared_weights as shared_weights
 from .local.estimators import SGD as SGD
 from .local.estimators import SVRG as SVRG
 from .local.estimators import Estimator as Estimator
+from .local.first_order.responses import ProximalResponse as ProximalResponse
 from .local.gradient_steps import GradientSteps as GradientSteps
 from .local.hosted import Hosted as Hosted
 from .local.hosted import Work as Work
-from .local.proximal import ProximalResponse as ProximalResponse
 from .messages.compressors import Compressor as Compressor
 from .messages.compressors import Natural as Natural
 from .messages.compressors import Quantize as Quantize
@@ -71,7 +71,7 @@ from .runners.grpc import request_certificate as request_certificate
 from .runners.grpc import serve as serve
 from .runners.local import LocalRunner as LocalRunner
 from .runners.ray import RayRunner as RayRunner
-from .server.anderson import Anderson as Anderson
+from .server.first_order.anderson import Anderson as Anderson
 from .server.newton.strategy import Newton as Newton
 from .server.strategy import ServerStrategy as ServerStrategy
 from .server.strategy import Setting as Setting

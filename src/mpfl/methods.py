@@ -11,25 +11,24 @@ from typing import Any
 
 from mpfl.errors import InputError
 from mpfl.local.estimators import SGD, SVRG
+from mpfl.local.first_order.responses import ProximalResponse
 from mpfl.local.gradient_steps import GradientSteps, StepSize
-from mpfl.local.proximal import ProximalResponse
 from mpfl.local.training import LocalTraining
 from mpfl.messages.compressors import Uncompressed
-from mpfl.messages.minifloat import Minifloat
 from mpfl.rounds.method import Compressors, Method
-from mpfl.server.anderson import Anderson
+from mpfl.server.first_order.anderson import Anderson
 from mpfl.server.newton.strategy import Newton
 from mpfl.server.training import Train
 
 
 def auto(*, memory: int | None = None, samples: int = 65_536) -> Method:
-    """The default method, with nothing to tune: scaled proximal responses, quantised, with acceleration at the server.
+    """The default method, with nothing to tune: Newton's method, or a first-order one where that is too dear.
 
     Args:
-        memory: How many past rounds the server keeps. The default follows from the size of the game.
+        memory: How many past rounds the first-order strategy combines. By default the game's size decides.
         samples: How many samples a player with a sampler draws, once, to stand for its distribution.
     """
-    return Method(ProximalResponse(samples), Minifloat(22), Newton(), name="auto")
+    return Method(ProximalResponse(samples), server=Newton(Anderson(memory)), name="auto")
 
 
 def train(
@@ -128,7 +127,7 @@ def pearl_prox(
 
 
 def accelerated(method: Method, *, memory: int | None = None) -> Method:
-    """Any method's local work and compressor under the default solver's accelerating server."""
+    """Any method's local work and compressor under Anderson acceleration."""
     return dataclasses.replace(method, server=Anderson(memory), name=f"accelerated-{method.name}")
 
 

@@ -11,8 +11,6 @@ from scipy.special import expit, softmax
 import mpfl
 from benchmarks.generated import KINDS, generate
 from benchmarks.known import published_games, quadratic_system, solve_system, spectrum_system
-from mpfl.local.work import Mode
-from mpfl.server import pilot
 
 
 def relative_error(x, answer):
@@ -281,21 +279,6 @@ def test_a_sampler_is_not_solved_beyond_its_noise():
     assert (result.status, "larger tol" in result.message) == ("sampling_noise", True)
     np.testing.assert_allclose(result.x, 2, rtol=1e-2)
     np.testing.assert_allclose(mpfl.solve(game, tol=2e-2).x, 2, rtol=2e-2)
-
-
-def test_the_fallback_converges_without_acceleration(monkeypatch):
-    def give_way(self, reading):
-        self._state.phase, self._state.mode = pilot.Phase.OFFER, Mode.OPTIMISTIC_START
-
-    monkeypatch.setattr(pilot.Pilot, "_accelerate", give_way)
-    rng = np.random.default_rng(1)
-    rotation, answer = np.linalg.qr(rng.standard_normal((3, 3))).Q * [1, 2, 3], rng.uniform(0.2, 0.8, (2, 3))
-
-    def player(matrix, other):
-        return mpfl.Player(lambda own, seen, _: own @ matrix @ (seen - other), np.zeros(3), constraint=mpfl.Box(0, 1))
-
-    game = mpfl.Game([player(rotation, answer[1]), player(-rotation.T, answer[0])])
-    assert mpfl.solve(game, tol=None, max_rounds=2500, reference=list(answer)).history["error"][-1] < 1e-12
 
 
 def test_the_parts_combine_with_the_papers_methods():

@@ -11,12 +11,10 @@ import mpfl
 from benchmarks import hard_games
 from benchmarks.generated import generate
 from benchmarks.known import quadratic_system, solve_system, spectrum_system
-from mpfl.local.first_order.responses import ProximalResponse
 from mpfl.messages.message import Summed
 from mpfl.server.first_order import anderson
-from mpfl.server.first_order.anderson import Anderson
 
-METHOD = mpfl.Method(ProximalResponse(), server=Anderson())
+METHOD = mpfl.Method(mpfl.ProximalResponse(), server=mpfl.Anderson())
 
 
 def solve(game, **settings):
@@ -125,8 +123,8 @@ def test_an_ill_conditioned_game_is_right_or_not_converged(case, solvable):
 
 
 def test_a_total_needs_only_sums(monkeypatch):
-    asked, messages = [], Anderson.messages
-    monkeypatch.setattr(Anderson, "messages", lambda *arguments: asked.append(messages(*arguments)) or asked[-1])
+    asked, messages = [], mpfl.Anderson.messages
+    monkeypatch.setattr(mpfl.Anderson, "messages", lambda *arguments: asked.append(messages(*arguments)) or asked[-1])
     game = firms(constraint=mpfl.Box(0, 50), observe=mpfl.Sum(), shared=LinearConstraint([1, 1, 1], ub=30))
     assert solved(game, np.array([46, 34, 10]) / 3).multipliers == pytest.approx([134 / 3])
     assert {type(message) for round in asked for message in round.values()} == {Summed}
@@ -208,14 +206,14 @@ def test_a_sampler_is_not_solved_beyond_its_noise():
 def test_the_papers_steps_are_accelerated(compressor):
     game = mpfl.games.spectrum()
     plain = mpfl.c_pearl_sgd(1e-3, 20, compressor=compressor)
-    result = mpfl.solve(game, dataclasses.replace(plain, server=Anderson()))
+    result = mpfl.solve(game, mpfl.accelerated(plain))
     assert error(result.x, solve_system(game, spectrum_system)) < 1e-7
     assert result.rounds < mpfl.solve(game, plain).rounds / 10
 
 
 def test_responses_can_be_relayed():
     game = mpfl.games.spectrum()
-    method, answer = mpfl.Method(ProximalResponse(), mpfl.Quantize(8)), solve_system(game, spectrum_system)
+    method, answer = mpfl.Method(mpfl.ProximalResponse(), mpfl.Quantize(8)), solve_system(game, spectrum_system)
     assert mpfl.solve(game, method, tol=None, max_rounds=300, reference=answer).history["error"][-1] < 1e-2
 
 
@@ -251,3 +249,20 @@ class TestFailures:
     def test_a_loss_that_is_undefined_at_the_start(self):
         result = solve(scalar_game(lambda x, y: x**2, lambda y, x: y - jnp.log(y), x0=-1.0))
         assert "player 'player-1' or its gradient is not finite" in result.message
+
+
+def test_auto_turns_to_it_without_second_derivatives_and_says_so():
+    @jax.custom_vjp
+    def square(x):
+        return x**2
+
+    def backward(x, weight):
+        return (weight * jax.pure_callback(lambda x: 2 * x, x, x, vmap_method="sequential"),)
+
+    square.defvjp(lambda x: (x**2, x), backward)
+    losses = [lambda x, y, c=c: (c - 100 + y) * x + square(x) for c in (10.0, 14.0, 22.0)]
+    ramp = LinearConstraint([[2.0]], ub=48)
+    result = mpfl.solve(scalar_game(*losses, constraint=[mpfl.Box(0), ramp]))
+    assert error(result.x, [24, 70 / 3, 46 / 3]) < 1e-7
+    assert (result.settings["strategy"], "first-order" in result.message) == ("first-order", True)
+    assert mpfl.solve(firms()).settings["strategy"] == "newton"

@@ -37,14 +37,6 @@ class View(Part):
     def others(self, table: Array, own: Array, shape: Shape, players: Array) -> Array:
         """Flat `others` for these players, a row each, from their strategies and their part of the table."""
 
-    @abstractmethod
-    def attribute(self, weights: np.ndarray, players: np.ndarray) -> np.ndarray:
-        """The transpose of joint strategy → `others` for these players, applied to a row of weights each."""
-
-    def absolute(self) -> "View":
-        """This view with the signs of its coefficients dropped."""
-        return self
-
 
 class OnContributions(View):
     """A view whose methods take the players' contributions in place of their strategies."""
@@ -65,9 +57,6 @@ class OnContributions(View):
 
     def others(self, table: Array, own: Array, shape: Shape, players: Array) -> Array:
         return self.inner.others(table, own, shape, players)
-
-    def attribute(self, weights: np.ndarray, players: np.ndarray) -> np.ndarray:
-        return self.inner.attribute(weights, players)
 
 
 class Observation(ABC):
@@ -100,13 +89,6 @@ class _JointView(View):
     def others(self, table: Array, own: Array, shape: Shape, players: Array) -> Array:
         width = self.dimension - shape.size
         return namespace(table).where(self._before(players, width), table[:, :width], table[:, shape.size :])
-
-    def attribute(self, weights: np.ndarray, players: np.ndarray) -> np.ndarray:
-        width = weights.shape[1]
-        before, joint = self._before(players, width), np.zeros(self.dimension)
-        joint[:width] += weights.sum(0, where=before)
-        joint[self.dimension - width :] += weights.sum(0, where=~before)
-        return joint
 
     def _before(self, players: Array, width: int) -> Array:
         return namespace(self.starts, players).arange(width) < self.starts[players][:, None]
@@ -160,13 +142,6 @@ class _TotalView(View):
     def others(self, table: Array, own: Array, shape: Shape, players: Array) -> Array:
         return (table - shape.sum_rows(own, self.axis)) / self.divisor
 
-    def attribute(self, weights: np.ndarray, players: np.ndarray) -> np.ndarray:
-        received = np.tile(weights.sum(0), (sum(map(len, self.partition.places)), 1))
-        received[players] -= weights
-        blocks = zip(self.shapes, self.partition.places, strict=True)
-        spread = [shape.spread_rows(received[places], self.axis) for shape, places in blocks]
-        return self.partition.join(spread) / self.divisor
-
 
 @dataclass(frozen=True, eq=False)
 class Neighbors(Observation):
@@ -207,14 +182,6 @@ class _GraphView(View):
 
     def others(self, table: Array, own: Array, shape: Shape, players: Array) -> Array:
         return table
-
-    def attribute(self, weights: np.ndarray, players: np.ndarray) -> np.ndarray:
-        rows = np.zeros((self.players, weights.shape[1]))
-        rows[players] = weights
-        return np.asarray(_weighted_sums(rows, self.receivers, self.senders, self.weights)).ravel()
-
-    def absolute(self) -> View:
-        return _GraphView(self.receivers, self.senders, np.abs(self.weights), self.players)
 
 
 @jax.jit

@@ -98,10 +98,6 @@ class Roster:
         blocks = zip(self.shapes, self.starts.tolist(), strict=True)
         return [shape.unravel(joint[start : start + shape.size].copy()) for shape, start in blocks]
 
-    def root_mean_squares(self, joint: np.ndarray) -> np.ndarray:
-        """Of each player's coordinates."""
-        return np.sqrt(np.add.reduceat(joint**2, self.starts) / self.sizes)
-
     def owner(self, coordinate: int) -> str:
         """The name of the player that a coordinate of the joint strategy belongs to."""
         return self.names[np.searchsorted(self.starts, coordinate, side="right") - 1]

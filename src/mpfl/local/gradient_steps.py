@@ -72,7 +72,7 @@ class GradientSteps(LocalWork):
         )
         batch_size = self._batch_size(prepared) or prepared.samples
         calls = len(prepared) * self.estimator.oracle_calls(prepared.samples, self.local_steps, batch_size)
-        return Proposal(target, None, None, calls)
+        return Proposal(target, None, calls)
 
     def _batch_size(self, group: Group) -> int | None:
         return self.batch_size if group.table or group.sampler else None

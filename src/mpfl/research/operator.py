@@ -14,7 +14,7 @@ from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.game.observation import View
 from mpfl.game.partition import Partition
-from mpfl.local.responder import on_a_table
+from mpfl.local.sketch import on_a_table
 from mpfl.oracles.jax.derivatives import OTHERS, OWN, gradient_of
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.objective import Objective

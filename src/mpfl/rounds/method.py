@@ -13,9 +13,7 @@ from mpfl.game.roster import Roster
 from mpfl.messages.codec import channel_of
 from mpfl.messages.compressors import Compressor, Uncompressed
 from mpfl.messages.transform import Transform
-from mpfl.server.anderson import Anderson
-from mpfl.server.first_order.anderson import Anderson as FirstOrder
-from mpfl.server.piloted import Piloted
+from mpfl.server.first_order.anderson import Anderson
 from mpfl.server.relay import Relay
 from mpfl.server.strategy import ServerStrategy
 
@@ -37,7 +35,7 @@ class Method(Part):
 
     local: Any
     compressor: Compressors = dataclasses.field(default_factory=Uncompressed)
-    server: ServerStrategy | Anderson | None = None
+    server: ServerStrategy | None = None
     shares_strategy: bool = False
     name: str = eqx.field(default="custom", static=True)
     transforms: Sequence[Transform] = ()
@@ -46,7 +44,7 @@ class Method(Part):
         for compressor in self._compressors():
             if not isinstance(compressor, Compressor):
                 raise InputError(f"a compressor must be a Compressor such as RandK(k), not {compressor!r}")
-        if not isinstance(self.server, ServerStrategy | Anderson | None):
+        if not isinstance(self.server, ServerStrategy | None):
             raise InputError(f"the server must be None or a ServerStrategy such as Anderson(), not {self.server!r}")
         if not isinstance(self.transforms, Sequence) or not all(isinstance(t, Transform) for t in self.transforms):
             raise InputError(f"transforms must be a list of Transforms, not {self.transforms!r}")
@@ -70,9 +68,7 @@ class Method(Part):
         if strategy is None:
             channel = channel_of(roster, self.compressors_for(roster), np.arange(len(roster)))
             strategy = Relay(channel, self.shares_strategy)
-        elif not isinstance(strategy, ServerStrategy):
-            strategy = Piloted(strategy, self.local.steerable)
-        elif isinstance(strategy, FirstOrder) and any(each != Uncompressed() for each in self._compressors()):
+        elif isinstance(strategy, Anderson) and any(each != Uncompressed() for each in self._compressors()):
             strategy = strategy.with_compression()
         for name in stage:
             if name not in strategy.successors():

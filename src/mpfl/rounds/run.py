@@ -177,12 +177,17 @@ class Run:
         outcome: dict[str, Any] = {"multipliers": np.zeros(0)} | server.strategy.outcome(server.state)
         if self._failure is not None:
             message = f"{self._failure}. The result is that of the {self.rounds:,} rounds before"
+        message = message or explain(status, server, report["x"], history, check)
         first_round = server.opening.first_round
+        if server.method.server is not None and server.method.server.successors():
+            settings = settings | {"strategy": (type(server.strategy).__name__.lower(), *server.opening.stage)[-1]}
+        if server.opening.stage:
+            message += f" (with the {server.opening.stage[-1]} strategy)"
         result = Result(
             x=roster.unravel(report["x"]),
             names=roster.names,
             status=status,
-            message=message or explain(status, server, report["x"], history, check),
+            message=message,
             rounds=self.rounds,
             bits_up=int(rows["bits_up"].sum()),
             bits_down=int(rows["bits_down"].sum()),

@@ -102,7 +102,6 @@ class ProximalResponse(LocalWork):
 
     samples: int = 65_536
     traceable: ClassVar[bool] = False
-    steerable: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         require_count("samples", self.samples)
@@ -118,4 +117,4 @@ class ProximalResponse(LocalWork):
         if (memory.reach < 0).any():
             memory, _ = prepared.measure(x, others, free, memory)
         y, _ = prepared.respond(x, others, free, memory.diagonal, 1.0)
-        return Proposal(y, None, memory, prepared.calls - before)
+        return Proposal(y, memory, prepared.calls - before)

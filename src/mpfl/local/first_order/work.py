@@ -10,13 +10,12 @@ import numpy as np
 
 from mpfl.errors import InputError
 from mpfl.game.partition import Partition
-from mpfl.local.check import answers
-from mpfl.local.coupling import Coupling
+from mpfl.local.check import Check
 from mpfl.local.first_order.history import History
 from mpfl.local.first_order.metric import Metric
 from mpfl.local.first_order.responses import ProximalResponse
 from mpfl.local.hosted import Hosted, Work
-from mpfl.local.sets import Sets
+from mpfl.local.newton.descent import project
 from mpfl.local.work import Situation
 from mpfl.messages.message import Values
 
@@ -75,7 +74,8 @@ class AndersonWork(Work):
     def __init__(self, hosted: Hosted, memory: int, compressed: bool) -> None:
         self._hosted, self._compressed, roster = hosted, compressed, hosted.roster
         self._split, self._join = hosted.grouping.split, hosted.grouping.join
-        self._coupling, self._sets = Coupling(hosted), Sets(hosted)
+        self._check = Check(hosted)
+        self._coupling, self._sets = self._check.coupling, self._check.sets
         self._others = Partition(self._coupling.others_owners.counts, hosted.grouping.places)
         self._proximal = isinstance(hosted.local, ProximalResponse)
         if not self._proximal and (roster.shared is not None or self._sets.is_general.any()):
@@ -89,7 +89,7 @@ class AndersonWork(Work):
             if self._sets.is_general[places].any():
                 prepared.intersection = partial(self._project_rows, coordinates)
 
-        x = self._project(hosted.start)
+        x = self._feasible = project(self._sets, hosted.start)
         self._point = self._last = self._anchor = _Point(x, self._seen(x), np.zeros(0), np.zeros(0))
         self._history = History.empty(memory, len(x) + len(self._point.seen), len(x))
         self._metrics = [Metric.unit(*rows.shape) for rows in self._split(x)]
@@ -149,18 +149,21 @@ class AndersonWork(Work):
         coupled = root if Order.OPTIMISTIC in Order(int(self._told["order"])) else lifted  # the proof needs w = 1
         changes = coupled * (x - self._last.x), coupled * surprise / metric
         vectors = residual, step, lifted * y, y, x - self._anchor.x, *changes
-        uplink["squares"] = np.array(Squares(*(each @ each for each in vectors), undefined.sum()))
+        uplink["squares"] = np.array([*(each @ each for each in vectors), undefined.sum()])
         uplink["products"] = self._history.add(np.concatenate([y, self._seen(y)]), residual)
         return uplink | self._outputs(y) | ({"increment": y - x} if self._compressed else {})
 
     def check(self, size: float, tol: float) -> Values:
-        others, prices = self._others.split(self._flat_others(self._point)), self._point.prices
-        found = answers(self._hosted, self.x, others, self._on_coordinates(prices, self.x), size, tol)
-        self._deviations = found.get("deviations", self.x)
+        found = self._check(self.x, self._flat_others(self._point), self._point.prices, size, tol)
+        self._deviations = found["deviations"]
         return found
 
     def report(self) -> Values:
-        return {"x": self._project(self.x), "undefined": self._undefined}
+        x, roster = project(self._sets, self.x), self._hosted.roster
+        report = {"x": x, "undefined": self._undefined}
+        if roster.contributions is not None and roster.total is not None:
+            report["contributions"] = self._coupling.contributions(x)
+        return report
 
     def snapshot(self) -> Values:
         leaves = {f"leaf{place}": np.asarray(leaf) for place, leaf in enumerate(jax.tree.leaves(self._state))}
@@ -249,12 +252,10 @@ class AndersonWork(Work):
         """By how much a projected step lowers `direction`·usage. Only for linear usage does that bound what can."""
         x = self.x
         slope = self._on_coordinates(self._told["direction"], x)
-        return float(slope @ (x - self._project(x - slope / metric, metric))) if self._coupling.is_linear else np.inf
-
-    def _project(self, x: np.ndarray, metric: np.ndarray | None = None) -> np.ndarray:
-        return self._sets.project_simple(x, metric)
+        moved = project(self._sets, x - slope / metric, metric, near=self._feasible)
+        return float(slope @ (x - moved)) if self._coupling.is_linear else np.inf
 
     def _project_rows(self, coordinates: np.ndarray, rows: np.ndarray, metric: np.ndarray) -> np.ndarray:
-        x, flat_metric = self.x.copy(), np.ones_like(self.x)
+        x, flat_metric = self._feasible.copy(), np.ones_like(self.x)
         x[coordinates], flat_metric[coordinates] = rows, metric
-        return self._project(x, flat_metric)[coordinates]
+        return project(self._sets, x, flat_metric, near=self._feasible)[coordinates]

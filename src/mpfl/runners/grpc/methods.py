@@ -5,13 +5,13 @@ from typing import Any
 
 from mpfl.errors import InputError
 from mpfl.local.estimators import SGD, SVRG
+from mpfl.local.first_order.responses import ProximalResponse
 from mpfl.local.gradient_steps import GradientSteps
-from mpfl.local.proximal import ProximalResponse
 from mpfl.local.training import LocalTraining
 from mpfl.messages.compressors import Natural, Quantize, RandK, TopK, Uncompressed
 from mpfl.messages.minifloat import Minifloat
 from mpfl.rounds.method import Method
-from mpfl.server.anderson import Anderson
+from mpfl.server.first_order.anderson import Anderson
 from mpfl.server.newton.strategy import Newton
 from mpfl.server.training import Train
 from mpfl.storage.description import difference

@@ -182,7 +182,10 @@ class Anderson(ServerStrategy):
         }
 
     def outcome(self, state: State) -> dict[str, Any]:
-        return {"multipliers": self._split(state.point)[2]}
+        roster, (contribution, _, prices) = self.setting.roster, self._split(state.point)
+        if self.compressed or roster.total is None or not isinstance(roster.observe, Sum):
+            return {"multipliers": prices}
+        return {"multipliers": prices, "total": roster.total.unravel(contribution)}
 
     def explain(self, state: State, status: Status, report: Values) -> str | None:
         if status is Status.DIVERGED and np.any(undefined := report.get("undefined", False)):
@@ -393,7 +396,7 @@ class _CompressedAnderson(Anderson):
 
 def _flatten(state: Any) -> Values:
     """The fields of nested dataclasses, copied."""
-    saved = {}
+    saved: Values = {}
     for name, value in vars(state).items():
         if is_dataclass(value):
             inner = value.save() if isinstance(value, History) else _flatten(value)
