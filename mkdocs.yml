@@ -47,6 +47,7 @@ nav:
       - reference/limits.md
   - Explanation:
       - explanation/default-solver.md
+      - explanation/first-order.md
       - explanation/runners.md
       - explanation/privacy.md
       - explanation/architecture.md

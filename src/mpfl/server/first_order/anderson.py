@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,73 +18,20 @@ from mpfl.server.accuracy import yardstick
 from mpfl.server.first_order.accuracy import Accuracy
 from mpfl.server.first_order.coefficients import LeastSquares
 from mpfl.server.first_order.prices import Prices
+from mpfl.server.first_order.state import FIRST_PATIENCE, State, fill, flatten
 from mpfl.server.strategy import ServerStrategy, Setting
 from mpfl.status import Status
 
 _EPSILON = np.finfo(np.float64).eps
 _PROGRESS = 0.9
 """Acceleration moves the anchor only to a point whose residual is this fraction of the least so far."""
-_FIRST_PATIENCE = 20
 _MOST_IDLE_ROUNDS = 2000
-_SAFE_STEP = 0.45
-"""The most that coupling/damping may be in an optimistic step. The proof needs less than ½."""
 _LEAST_COUPLING = 2e-4
 _RUNAWAY = 1e30
 _FAR = 1e10
 """Infeasibility is named if a step this many times as long as should remove the violation does not remove half."""
 _MOST_RESTARTS = 10
 _NO_ORDER = Order(0)
-
-
-@dataclass
-class State:
-    point: np.ndarray
-    """The contributions as the server gets them, the usage of the shared constraints and their prices, joined."""
-    last_point: np.ndarray
-    anchor: np.ndarray
-    history: History
-    fit: LeastSquares
-    accuracy: Accuracy
-    limit: float
-    """The size beyond which the strategies have run away."""
-    compliance: np.ndarray
-    mean_metric: float = 1.0
-    coupling: float = 2.0
-    """L: how much a move changes the others' gradients, in the metric."""
-    coupling_is_stale: bool = True
-    safe_coupling: float = 0.0
-    """The most that optimistic steps have shown, with the prices' share."""
-    order: int = 0
-    round: int = 0
-    next_measure: int = 0
-    best: float = math.inf
-    """The least residual that acceleration has reached with this metric and damping."""
-    idle: int = 0
-    patience: int = _FIRST_PATIENCE
-    left: int = _FIRST_PATIENCE
-    """The rounds until acceleration gives way to optimistic steps, or they to acceleration."""
-    jitter: float = 0.0
-    """Positive if successive residuals of the optimistic steps differ by half their size, as noise does."""
-    tests_feasibility: bool = False
-    restarts: int = 0
-    failed_distance: float = math.inf
-    is_restarting: bool = False
-    verdict: str = ""
-    """The status to end with, once one more round has confirmed the metric."""
-    status: str = ""
-
-    @property
-    def is_safe(self) -> bool:
-        return Order.OPTIMISTIC in Order(self.order)
-
-    @property
-    def damping(self) -> float:
-        return self.safe_coupling / _SAFE_STEP if self.is_safe else self.coupling / 2
-
-    @property
-    def price_metric(self) -> np.ndarray:
-        """With it, the prices are coupled to the players about as strongly as these are to each other."""
-        return self.compliance / max(self.coupling, 1.0) ** 2
 
 
 @dataclass
@@ -209,11 +156,11 @@ class Anderson(ServerStrategy):
         return 64 * (len(roster) * numbers + self.compressed * roster.dimension)
 
     def save(self, state: State) -> Values:
-        return _flatten(state)
+        return flatten(state)
 
     def restore(self, saved: Values, version: int) -> State:
         state = self.init(self.setting)[0]
-        _fill(state, super().restore(saved, version))
+        fill(state, super().restore(saved, version))
         return state
 
     def _begin(self, opening: Values, prices: np.ndarray, limit: float) -> tuple[State, Announcement]:
@@ -332,7 +279,7 @@ class Anderson(ServerStrategy):
             state.coupling_is_stale, state.safe_coupling = True, 0.0
             if not state.verdict:
                 state.accuracy.condition = 1.0
-            state.left = state.patience = max(_FIRST_PATIENCE, state.patience // 2)
+            state.left = state.patience = max(FIRST_PATIENCE, state.patience // 2)
         return bool(received["changed"]) or state.round == 1
 
     def _adopts_coupling(self, state: State, coupling: float) -> bool:
@@ -392,26 +339,3 @@ class Anderson(ServerStrategy):
 
 class _CompressedAnderson(Anderson):
     compressed = True
-
-
-def _flatten(state: Any) -> Values:
-    """The fields of nested dataclasses, copied."""
-    saved: Values = {}
-    for name, value in vars(state).items():
-        if is_dataclass(value):
-            inner = value.save() if isinstance(value, History) else _flatten(value)
-            saved |= {f"{name}.{key}": array for key, array in inner.items()}
-        else:
-            saved[name] = np.array(value)
-    return saved
-
-
-def _fill(state: Any, saved: Values) -> None:
-    for name, value in vars(state).items():
-        inner = {key.removeprefix(f"{name}."): array for key, array in saved.items() if key.startswith(f"{name}.")}
-        if isinstance(value, History):
-            value.restore(inner)
-        elif inner:
-            _fill(value, inner)
-        else:
-            setattr(state, name, np.array(saved[name]) if isinstance(value, np.ndarray) else saved[name].item())
