@@ -17,6 +17,7 @@ from .game.observation import Neighbors as Neighbors
 from .game.observation import Sum as Sum
 from .game.player import Loader as Loader
 from .game.player import Player as Player
+from .game.population import Population as Population
 from .game.roster import Roster as Roster
 from .game.shared import OnTotal as OnTotal
 from .game.weights import shared_weights as shared_weights

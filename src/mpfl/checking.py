@@ -8,6 +8,7 @@ import numpy as np
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.game import Game
+from mpfl.game.population import joint_start
 from mpfl.local.check import Check
 from mpfl.local.hosted import Hosted
 from mpfl.methods import auto
@@ -43,7 +44,7 @@ def check_equilibrium(
         multipliers = x.multipliers if multipliers is None else multipliers
         x = x.x
     joint = roster.ravel(x)
-    start = roster.ravel([player.x0 for player in game.players], "x0")
+    start = joint_start(roster.shapes, 0, game.players)
     size = yardstick(float(np.linalg.norm(joint)), float(max(np.linalg.norm(joint), np.linalg.norm(start))))
     with jax.enable_x64(True), np.errstate(all="ignore"):
         key = np.uint64(seed)

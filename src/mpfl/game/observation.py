@@ -16,7 +16,7 @@ import numpy as np
 from mpfl.arrays import Array, Part, namespace, to_numpy
 from mpfl.errors import InputError
 from mpfl.game.partition import Partition, classify
-from mpfl.game.shape import Shape
+from mpfl.game.shape import Shape, sizes_of
 
 
 class View(Part):
@@ -71,7 +71,7 @@ class Everything(Observation):
     """The other players' strategies, flattened and joined in player order."""
 
     def bind(self, names: Sequence[str], shapes: Sequence[Shape]) -> View:
-        sizes = np.array([shape.size for shape in shapes])
+        sizes = sizes_of(shapes)
         return _JointView(np.cumsum(sizes) - sizes, int(sizes.sum()))
 
 
@@ -108,7 +108,7 @@ class Sum(Observation):
     def bind(self, names: Sequence[str], shapes: Sequence[Shape]) -> View:
         _require_equal_shapes(self, names, shapes, self.axis)
         classes = classify(shapes)
-        partition = Partition(np.array([shape.size for shape in shapes]), classes.values())
+        partition = Partition(sizes_of(shapes), classes.values())
         distinct = tuple(shapes[places[0]] for places in classes.values())
         return _TotalView(partition, distinct, self.axis, self.divisor(len(names)))
 

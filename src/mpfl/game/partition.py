@@ -1,6 +1,8 @@
 """Viewing the flat joint strategy as a few matrices, each with a row per player."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -11,9 +13,17 @@ from mpfl.arrays import Array, Part, namespace
 def classify(labels: Iterable[Hashable]) -> dict[Hashable, list[int]]:
     """The places at which each label stands, in order of first appearance."""
     places: dict[Hashable, list[int]] = {}
-    for place, label in enumerate(labels):
-        places.setdefault(label, []).append(place)
+    for label, start, stop in runs(labels):
+        places.setdefault(label, []).extend(range(start, stop))
     return places
+
+
+def runs(labels: Iterable[Any]) -> Iterator[tuple[Any, int, int]]:
+    """Each stretch of equal labels, with its ends. One object repeated is compared and counted without Python code."""
+    stop = 0
+    for label, run in groupby(labels):
+        start, stop = stop, stop + len(list(run))
+        yield label, start, stop
 
 
 class Partition(Part):

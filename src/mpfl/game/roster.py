@@ -1,6 +1,8 @@
 """The public description of a game: all that a server knows."""
 
 from collections.abc import Mapping, Sequence, Sized
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,8 @@ import numpy as np
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.observation import Everything, Observation, OnContributions, Sum
-from mpfl.game.shape import Shape
+from mpfl.game.partition import runs
+from mpfl.game.shape import Shape, sizes_of
 from mpfl.game.shared import SharedConstraints
 from mpfl.game.weights import SharedWeights, is_torch, shared_weights
 
@@ -22,6 +25,7 @@ class Roster:
         observe: As in `Game`.
         shared: As in `Game`.
         contributions: If players have a `contribution`: for each by name, any value shaped like it.
+        repeats: If each of those entries stands for several players in a row: all their names, and how many each is.
     """
 
     def __init__(
@@ -30,6 +34,8 @@ class Roster:
         observe: Observation | None = None,
         shared: Any = None,
         contributions: Mapping[str, PyTree] | None = None,
+        *,
+        repeats: tuple[list[str], list[int]] | None = None,
     ) -> None:
         if not strategies:
             raise InputError("a game needs at least one player")
@@ -39,11 +45,16 @@ class Roster:
         learners = [isinstance(each, SharedWeights) for each in strategies.values()]
         self.trains = all(learners)
         """Whether the players are learners."""
-        self.names = list(strategies)
         if any(learners) and not self.trains:
-            raise InputError(f"player {self.names[learners.index(False)]!r} is not a Learner, as the others are")
-        self.shapes = [shape_of(strategy, name, "x0") for name, strategy in strategies.items()]
-        self.sizes = np.array([shape.size for shape in self.shapes])
+            raise InputError(f"player {list(strategies)[learners.index(False)]!r} is not a Learner, as the others are")
+        self.names, counts = repeats or (list(strategies), [1] * len(strategies))
+
+        def shapes_of(values: Mapping[str, PyTree], what: str) -> list[Shape]:
+            shapes = (shape_of(values[name], name, what) for name in strategies)
+            return list(chain.from_iterable(map(repeat, shapes, counts)))
+
+        self.shapes = shapes_of(strategies, "x0")
+        self.sizes = sizes_of(self.shapes)
         if not self.sizes.all():
             raise InputError(
                 f"player {self.names[self.sizes.argmin()]!r}: x0 holds no numbers. In a module, only arrays count"
@@ -54,14 +65,14 @@ class Roster:
         self.contributions = None
         """The shape of each player's contribution, or `None` if they all contribute their strategies."""
         if contributions is not None:
-            if odd := set(self.names).symmetric_difference(contributions):
+            if odd := set(strategies).symmetric_difference(contributions):
                 raise InputError(f"the contributions and the strategies differ in the name {min(odd)!r}")
-            self.contributions = [shape_of(contributions[name], name, "its contribution") for name in self.names]
+            self.contributions = shapes_of(contributions, "its contribution")
         if observe is None or self.contributions is None:
             self.view = (observe or Everything()).bind(self.names, self.shapes)
         else:
             self.view = OnContributions(observe.bind(self.names, self.contributions), self.contributions[0])
-        added = set(self.contributions or self.shapes)
+        added = {shape for shape, *_ in runs(self.contributions or self.shapes)}
         self.axis = observe.axis if isinstance(observe, Sum) else None
         """What each contribution is summed over before they are added up."""
         self.total: Shape | None = None
@@ -80,14 +91,17 @@ class Roster:
             raise InputError(f"{what} must be a list with a strategy for each player, like result.x")
         if len(strategies) != len(self):
             raise InputError(f"{what} has {len(strategies)} strategies for {len(self)} players")
-        vectors = []
-        for name, shape, strategy in zip(self.names, self.shapes, strategies, strict=True):
-            try:
-                vectors.append(shape.read(strategy, what))
-            except InputError as error:
-                raise InputError(f"player {name!r}: {error}") from None
-            except ValueError:
-                raise InputError(f"player {name!r}: {what} is a list whose rows differ in length") from None
+        given, vectors = list(strategies), []
+        for shape, start, stop in runs(self.shapes):
+            run = given[start:stop]
+            if (
+                set(map(type, run)) == {np.ndarray}
+                and set(map(attrgetter("shape"), run)) == {shape.shapes[0]}
+                and len(shape.shapes) == 1
+            ):
+                vectors.append(np.array(run, dtype=np.float64).ravel())
+            else:
+                vectors += (_read(shape, *each, what) for each in zip(run, self.names[start:stop], strict=True))
         joint = np.concatenate(vectors)
         if not np.isfinite(joint).all():
             raise InputError(f"player {self.owner(int(np.argmin(np.isfinite(joint))))!r}: {what} is not finite")
@@ -95,8 +109,11 @@ class Roster:
 
     def unravel(self, joint: np.ndarray) -> list[PyTree]:
         """The inverse of `ravel`."""
-        blocks = zip(self.shapes, self.starts.tolist(), strict=True)
-        return [shape.unravel(joint[start : start + shape.size].copy()) for shape, start in blocks]
+        strategies = []
+        for shape, start, stop in runs(self.shapes):
+            block = joint[self.starts[start] :][: (stop - start) * shape.size]
+            strategies += shape.unravel_rows(block.reshape(stop - start, -1).copy())
+        return strategies
 
     def owner(self, coordinate: int) -> str:
         """The name of the player that a coordinate of the joint strategy belongs to."""
@@ -106,6 +123,15 @@ class Roster:
         """Where the strategies of these players stand in the joint strategy."""
         sizes = self.sizes[players]
         return np.repeat(self.starts[players] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+
+def _read(shape: Shape, strategy: PyTree, name: str, what: str) -> np.ndarray:
+    try:
+        return shape.read(strategy, what)
+    except InputError as error:
+        raise InputError(f"player {name!r}: {error}") from None
+    except ValueError:
+        raise InputError(f"player {name!r}: {what} is a list whose rows differ in length") from None
 
 
 def shape_of(strategy: PyTree, name: str, what: str) -> Shape:

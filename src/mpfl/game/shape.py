@@ -1,10 +1,12 @@
 """The form of a strategy, and its conversion to and from a flat vector."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import compress
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import equinox as eqx
@@ -117,18 +119,33 @@ class Shape:
             leaves.insert(place, leaf)
         return self.structure.unflatten(leaves)
 
+    def unravel_rows(self, rows: np.ndarray) -> list[PyTree]:
+        """A strategy for each row, as views of it."""
+        if jax.tree_util.treedef_is_leaf(self.structure) and self.shapes[0]:
+            return list(rows.reshape(len(rows), *self.shapes[0]))
+        return list(map(self.unravel, rows))
+
     def fill(self, value: PyTree) -> np.ndarray:
         """A number per coordinate, from what broadcasts to each leaf or from a pytree like this one."""
-        values = [value] * len(self.shapes)
+        filled = np.empty(self.size)
+        for leaf, leaf_value in zip(self._leaves(filled), self._by_leaf(value), strict=True):
+            leaf[...] = leaf_value
+        return filled
+
+    def fill_rows(self, value: PyTree, count: int) -> np.ndarray:
+        """Like `fill`, with a row for each of `count` players. The arrays of `value` have that leading axis."""
+        filled = np.empty((count, self.size))
+        for leaf, given in zip(self._leaves(filled), map(np.asarray, self._by_leaf(value)), strict=True):
+            leaf[...] = np.expand_dims(given, tuple(range(1, 1 + leaf.ndim - given.ndim))) if given.ndim else given
+        return filled
+
+    def _by_leaf(self, value: PyTree) -> list[Any]:
         if not isinstance(value, np.ndarray | float | int):
             leaves, _, structure = _variables(value)
             if structure == self.structure:
                 fixed = dict(self.statics)
-                values = [leaf for place, leaf in enumerate(leaves) if place not in fixed]
-        filled = np.empty(self.size)
-        for leaf, leaf_value in zip(self._leaves(filled), values, strict=True):
-            leaf[...] = leaf_value
-        return filled
+                return [leaf for place, leaf in enumerate(leaves) if place not in fixed]
+        return [value] * len(self.shapes)
 
     def summed(self, axis: int | None) -> "Shape":
         """The shape left by summing each leaf over `axis`."""
@@ -161,3 +178,8 @@ class Shape:
             leaves.append(flat[..., start:end].reshape((*flat.shape[:-1], *shape)))
             start = end
         return leaves
+
+
+def sizes_of(shapes: Iterable[Shape]) -> np.ndarray:
+    """How many numbers each holds."""
+    return np.fromiter(map(attrgetter("size"), shapes), np.int64)

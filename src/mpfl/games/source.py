@@ -92,6 +92,5 @@ def require_player(name: str, names: Collection[str]) -> None:
 
 def player_named(game: Game, name: str) -> Player:
     """One player of a whole game."""
-    players = dict(zip(game.roster.names, game.players, strict=True))
-    require_player(name, players)
-    return replace(players[name], name=name)
+    require_player(name, game.roster.names)
+    return replace(game.players[game.roster.names.index(name)], name=name)

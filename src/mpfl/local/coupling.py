@@ -8,6 +8,7 @@ from scipy import sparse
 
 from mpfl.game.observation import Sum
 from mpfl.game.partition import classify
+from mpfl.game.population import count_of, entries_of
 from mpfl.game.shape import Shape
 from mpfl.local.hosted import Hosted
 from mpfl.local.owners import Owners
@@ -41,11 +42,12 @@ class Coupling:
 
         self._functions = None
         if roster.contributions is not None:
-            starts = (np.cumsum(sizes) - sizes).tolist()
-            listed = zip(
-                indices.tolist(), starts, (each.contribution or _itself for each in hosted.players), strict=True
-            )
-            self._functions = Functions(roster, [Function(*each) for each in listed], self._size, "its contribution")
+            starts = np.cumsum(sizes) - sizes
+            listed = [
+                Function(int(indices[place]), int(starts[place]), each.contribution or _itself, count_of(each))
+                for place, each in entries_of(hosted.players)
+            ]
+            self._functions = Functions(roster, listed, self._size, "its contribution")
         self.is_linear = self._functions is None or self._functions.is_linear
         self._sensitivity: Sensitivity | None = None
 

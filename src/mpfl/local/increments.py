@@ -12,9 +12,9 @@ import numpy as np
 
 from mpfl.arrays import Array, Part, PyTree, namespace, to_numpy
 from mpfl.errors import InputError
-from mpfl.game.constraints import split
 from mpfl.game.observation import View
 from mpfl.game.partition import Partition
+from mpfl.game.population import with_further_constraints
 from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape
 from mpfl.local.check import Check
@@ -133,11 +133,9 @@ class Increments(Work):
         self.hosted, roster, groups, grouping = hosted, hosted.roster, hosted.groups, hosted.grouping
         if roster.contributions is not None and not roster.view.complete:
             raise InputError("this method cannot take players with a contribution: use the default method")
-        for index, player in zip(hosted.indices.tolist(), hosted.players, strict=True):
-            if split(player.constraint)[1]:
-                raise InputError(
-                    f"player {roster.names[index]!r}: this method cannot project onto its set. Use the default method"
-                )
+        for place, _ in with_further_constraints(hosted.players):
+            name = roster.names[hosted.indices[place]]
+            raise InputError(f"player {name!r}: this method cannot project onto its set. Use the default method")
         prepared = hosted.prepare()
 
         shrinkage = feedback = None

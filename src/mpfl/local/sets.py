@@ -10,6 +10,7 @@ from mpfl.arrays import Array
 from mpfl.errors import InputError
 from mpfl.game.blame import blaming, naming
 from mpfl.game.constraints import Ball, Box, Constraint, FixedTotal, split
+from mpfl.game.population import with_further_constraints
 from mpfl.game.rows import bounds_of, is_linear, matrix_of
 from mpfl.local.hosted import Hosted
 from mpfl.local.owners import Owners
@@ -46,7 +47,7 @@ class Sets:
 
     def __init__(self, hosted: Hosted) -> None:
         roster = hosted.roster
-        self.names = [roster.names[index] for index in hosted.indices]
+        self.names = roster.names[hosted.indices[0] : hosted.indices[-1] + 1]
         self.owners = Owners.of(roster.sizes[hosted.indices])
         size, self._starts = len(self.owners.index), self.owners.starts
         self.lower, self.upper = np.full(size, -np.inf), np.full(size, np.inf)
@@ -160,7 +161,8 @@ class Sets:
     def _add_intersections(self, hosted: Hosted) -> list[tuple[Function, Any, int]]:
         """Add all that the groups do not hold, but for nonlinear rows, which are returned."""
         curved = []
-        for place, (index, player) in enumerate(zip(hosted.indices.tolist(), hosted.players, strict=False)):
+        for place, player in with_further_constraints(hosted.players):
+            index = int(hosted.indices[place])
             for rank, part in enumerate(split(player.constraint)[1]):
                 shape, start = hosted.roster.shapes[index], self._starts[place]
                 self.is_general[place] = True

@@ -11,6 +11,7 @@ import numpy as np
 from mpfl import hashing
 from mpfl.errors import InputError, MpflError
 from mpfl.game.player import Player
+from mpfl.game.population import joint_start
 from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted, Work
 from mpfl.messages.channel import Channel
@@ -66,7 +67,7 @@ class Site:
     ) -> None:
         self.roster, self.method, self.indices = roster, method, np.asarray(indices)
         self._sizes = roster.sizes[self.indices]
-        self._x0 = np.concatenate([roster.shapes[i].ravel(each.x0) for i, each in zip(indices, players, strict=True)])
+        self._x0 = joint_start(roster.shapes, indices[0], players)
         if not np.isfinite(self._x0).all():
             owner = roster.owner(roster.starts[indices[0]] + np.isfinite(self._x0).argmin())
             raise InputError(f"player {owner!r}: x0 is not finite")

@@ -38,7 +38,7 @@ class ChargingFile(GameFile):
     def build(self) -> LoadedGame:
         vehicles, (feeder, notes) = self._vehicles(self.roster), self._feeder()
         self._require_room(vehicles, feeder)
-        game = Game(drivers(vehicles, feeder, self.wear), Sum(), feeder.constraint(len(vehicles.names)))
+        game = Game([drivers(vehicles, feeder, self.wear)], Sum(), feeder.constraint(len(vehicles.names)))
         description = f"Charging: {counted(len(vehicles.names), 'vehicle')}"
         summary = partial(summarize, vehicles, feeder, self.wear)
         return LoadedGame(game, description, summary, vehicles.notes + notes, self.inputs())
@@ -51,7 +51,7 @@ class ChargingFile(GameFile):
         if self.roster:
             require_player(name, self.roster)
         vehicles, (feeder, notes) = self._vehicles([name]), self._feeder()
-        return drivers(vehicles, feeder, self.wear)[0], vehicles.notes + notes
+        return drivers(vehicles, feeder, self.wear).player(0), vehicles.notes + notes
 
     def public_keys(self) -> dict[str, Any]:
         return self.model_dump(include={"base_price", "price_slope", "wear", "feeder_limit"})

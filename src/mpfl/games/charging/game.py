@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpfl.game.constraints import FixedTotal
-from mpfl.game.player import Player
+from mpfl.game.population import Population
 from mpfl.games.charging.vehicles import Vehicles
 from mpfl.storage.tables.hourly import HOURS
 
@@ -43,14 +43,12 @@ def vehicle_loss(charge: Any, others: Any, _: None, idle_price: Any, price_slope
     return (idle_price + price_slope * (charge + others) + 0.5 * wear * charge) @ charge
 
 
-def drivers(vehicles: Vehicles, feeder: Feeder, wear: float) -> list[Player]:
-    """A player for each vehicle, which starts by charging evenly over its stay."""
+def drivers(vehicles: Vehicles, feeder: Feeder, wear: float) -> Population:
+    """The vehicles as players, each of which starts by charging evenly over its stay."""
     most = vehicles.at_full_rate(vehicles.stay)
     reach = most.sum(axis=1)
     need = np.minimum(vehicles.energy, reach)
     even = most * (need / reach)[:, None]
-    params = {"idle_price": feeder.price(0.0), "price_slope": feeder.price_slope, "wear": wear}
-    return [
-        Player(vehicle_loss, start, None, params, FixedTotal(0.0, upper, total), name)
-        for name, start, upper, total in zip(vehicles.names, even, most, need.tolist(), strict=True)
-    ]
+    idle_price = np.broadcast_to(feeder.price(0.0), most.shape)
+    params = {"idle_price": idle_price, "price_slope": feeder.price_slope, "wear": wear}
+    return Population(vehicle_loss, even, None, params, FixedTotal(0.0, most, need), names=vehicles.names)

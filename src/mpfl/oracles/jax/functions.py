@@ -13,6 +13,7 @@ from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.kernels import kernel
+from mpfl.oracles.jax.population import repeated
 from mpfl.oracles.jax.program import Routine
 from mpfl.oracles.jax.stacking import members_of, stack
 from mpfl.oracles.jax.tracing import trace
@@ -25,6 +26,8 @@ class Function(NamedTuple):
     start: int
     """Where the player's strategy begins in a flat vector."""
     function: Callable[[PyTree], PyTree]
+    players: int = 1
+    """How many players in a row have it."""
 
 
 class Functions:
@@ -36,7 +39,7 @@ class Functions:
     def __init__(self, roster: Roster, functions: Sequence[Function], dimension: int, what: str) -> None:
         traced: dict[Any, tuple[Routine, int]] = {}
         members, sizes = [], []
-        for player, _, function in functions:
+        for player, _, function, _ in functions:
             shape = roster.shapes[player]
             if (id(function), shape) not in traced:
                 with naming(roster.names[player]), blaming(f"{what} failed when called with its strategy"):
@@ -44,13 +47,19 @@ class Functions:
             routine, size = traced[id(function), shape]
             members.append(Group(player, shape, routine, (), 1, None, None))
             sizes.append(size)
-        self.sizes = np.array(sizes, dtype=int)
+        counts = np.array([each.players for each in functions], dtype=int)
+        self.sizes = np.array(sizes, dtype=int) * counts
         self._shape = int(self.sizes.sum()), dimension
         starts, rows = np.array([each.start for each in functions]), np.cumsum(self.sizes) - self.sizes
+        single = np.flatnonzero(counts == 1)
         self._stacks = [
-            _Stack(group, starts[places], rows[places], sizes[places[0]])
-            for group, places in zip(*stack(roster, members), strict=True)
+            _Stack(group, starts[single[places]], rows[single[places]], sizes[single[places[0]]])
+            for group, places in zip(*stack(roster, [members[place] for place in single]), strict=True)
         ]
+        for place in np.flatnonzero(counts > 1):
+            member, size, own = members[place], sizes[place], np.arange(counts[place])
+            group = repeated(member, member.index + own)
+            self._stacks.append(_Stack(group, starts[place] + own * member.shape.size, rows[place] + own * size, size))
         self.is_linear = all(each.is_linear for each in self._stacks)
         self._jacobian: sparse.csr_array | None = None
         self._offset: np.ndarray | None = None

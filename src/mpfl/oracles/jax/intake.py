@@ -33,6 +33,8 @@ class Intake:
         self.roster = roster
         self.traced: dict[Hashable, Any] = {}
         self.converted: dict[int, tuple[Any, np.ndarray, bool]] = {}
+        self.traced_params: list[int] = []
+        """Which leaves of the last member's params are the first constants of its loss."""
 
     def member(self, index: int, player: Player) -> Group:
         if isinstance(player, Learner):
@@ -57,7 +59,7 @@ class Intake:
             loss = self._oracle(index, player, structure.unflatten(table), samples if table else 0)
             table = (self._once(("rows", samples), lambda: np.arange(samples)),) if table else ()
         else:
-            loss = self._loss(index, player, structure, sample)
+            loss, self.traced_params = self._loss(index, player, structure, sample)
         return Group(index, shape, loss, table, samples, sampler, self._constraint(player.constraint, shape))
 
     @cached_property
@@ -69,7 +71,7 @@ class Intake:
             self.traced[key] = build()
         return self.traced[key]
 
-    def _array(self, leaf: Any) -> tuple[np.ndarray, bool]:
+    def array(self, leaf: Any) -> tuple[np.ndarray, bool]:
         """A leaf as an array of 64-bit numbers, or of booleans, and whether all of it is finite."""
         if id(leaf) not in self.converted:
             with blaming("an array of its data or params cannot be read"):
@@ -89,7 +91,7 @@ class Intake:
         leaves, structure = flatten(data)
         table: list[np.ndarray] = []
         for place, leaf in enumerate(leaves):
-            array, finite = self._array(leaf)
+            array, finite = self.array(leaf)
             if array.ndim == 0 or len(array) == 0:
                 raise InputError(
                     f"data{_path(structure, place)} has no samples along axis 0. "
@@ -126,17 +128,20 @@ class Intake:
         shape = self.roster.shapes[index]
         return shape, self.roster.view.others_shape(shape)
 
-    def _loss(self, index: int, player: Player, sample_structure: Any, sample: list[jax.ShapeDtypeStruct]) -> Routine:
+    def _loss(
+        self, index: int, player: Player, sample_structure: Any, sample: list[jax.ShapeDtypeStruct]
+    ) -> tuple[Routine, list[int]]:
+        """The routine, and which leaves of the params its first constants are."""
         leaves, structure = flatten(dict(player.params or {}))
         arrays = {}
         for place, leaf in enumerate(leaves):
             if holds_numbers(leaf):
-                arrays[place], finite = self._array(leaf)
+                arrays[place], finite = self.array(leaf)
                 if not finite and np.isnan(arrays[place]).any():
                     raise InputError(f"params{_path(structure, place)} is NaN")
         whole = {place for place in arrays if isinstance(leaves[place], int | np.integer)}
 
-        def traced(variables: dict[int, np.ndarray]) -> Routine:
+        def traced(variables: dict[int, np.ndarray]) -> tuple[Routine, list[int]]:
             """With these params as the routine's constants, and the rest as part of the function."""
             statics = {place: leaf for place, leaf in enumerate(leaves) if place not in variables}
             forms = (*sample, *((value.shape, value.dtype) for value in variables.values()))
@@ -168,7 +173,9 @@ class Intake:
             routine, _ = self._once(key, record)
             if isinstance(routine, InputError):
                 raise routine.with_traceback(None)
-            return Routine(routine.program, (*variables.values(), *routine.constants[len(variables) :]))
+            return Routine(routine.program, (*variables.values(), *routine.constants[len(variables) :])), list(
+                variables
+            )
 
         # A whole number may be a quantity, an index, or a size that JAX must know while tracing, and any param may
         # steer Python code. Each reading traces more often than the one before, and the last is plain JAX's.

@@ -11,21 +11,36 @@ from mpfl.errors import InputError
 from mpfl.game.blame import naming
 from mpfl.game.partition import Partition, classify
 from mpfl.game.player import Player
+from mpfl.game.population import Population, entries_of, loaded
 from mpfl.game.roster import Roster
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.intake import Intake
+from mpfl.oracles.jax.population import stack_population
 from mpfl.oracles.jax.program import Baked, Literal, Shared
 
 
 def build_groups(roster: Roster, indices: Sequence[int], players: Sequence[Player]) -> tuple[list[Group], Partition]:
     """Check and stack `players`, who stand at `indices` in the roster. Needs float64 enabled."""
     intake = Intake(roster)
-    members = []
-    for index, player in zip(indices, players, strict=True):
-        with naming(roster.names[index]):
-            members.append(intake.member(index, player))
+    members, places, populations = [], [], []
+    for first, entry in entries_of(players):
+        if isinstance(entry, Population):
+            own = np.arange(first, first + len(entry))
+            with naming(roster.names[indices[first]]):
+                entry = loaded(entry)
+                group = stack_population(intake, indices[first], entry)
+            if group is not None:
+                populations.append((_finished(roster, group), own))
+                continue
+        alone = map(entry.player, range(len(entry))) if isinstance(entry, Population) else [entry]
+        for place, player in enumerate(alone, first):
+            with naming(roster.names[indices[place]]):
+                members.append(intake.member(indices[place], player))
+            places.append(place)
     groups, classes = stack(roster, members)
-    return groups, Partition(roster.sizes[np.asarray(indices)], classes)
+    found = [*zip(groups, map(np.array(places, int).__getitem__, classes), strict=True), *populations]
+    found.sort(key=lambda each: each[1][0])
+    return [group for group, _ in found], Partition(roster.sizes[np.asarray(indices)], [own for _, own in found])
 
 
 def stack(roster: Roster, members: Sequence[Group]) -> tuple[list[Group], list[list[int]]]:
@@ -37,7 +52,10 @@ def stack(roster: Roster, members: Sequence[Group]) -> tuple[list[Group], list[l
 
 def _stack(roster: Roster, members: list[tuple[list[Any], Any]]) -> Group:
     columns = zip(*(leaves for leaves, _ in members), strict=True)
-    group: Group = members[0][1].unflatten(map(_stack_leaf, columns))
+    return _finished(roster, members[0][1].unflatten(map(_stack_leaf, columns)))
+
+
+def _finished(roster: Roster, group: Group) -> Group:
     for fault, faulty in (group.constraint.faults() if group.constraint else {}).items():
         if faulty.any():
             raise InputError(f"player {roster.names[group.index[faulty.argmax()]]!r}: {fault}")
