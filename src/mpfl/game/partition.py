@@ -19,11 +19,12 @@ def classify(labels: Iterable[Hashable]) -> dict[Hashable, list[int]]:
 
 
 def runs(labels: Iterable[Any]) -> Iterator[tuple[Any, int, int]]:
-    """Each stretch of equal labels, with its ends. One object repeated is compared and counted without Python code."""
-    stop = 0
-    for label, run in groupby(labels):
+    """Each stretch in which one object is repeated, with its ends. It takes no Python code for each repetition."""
+    # Not by equality, since JAX's tree structures can compare equal though they are of different classes.
+    listed, stop = list(labels), 0
+    for _, run in groupby(listed, id):
         start, stop = stop, stop + len(list(run))
-        yield label, start, stop
+        yield listed[start], start, stop
 
 
 class Partition(Part):
