@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,6 +14,9 @@ from mpfl.cli import options
 from mpfl.runners.grpc.settings import DEFAULT_ADDRESS, DEFAULT_DAYS, DEFAULT_TIMEOUT
 from mpfl.text import printable
 from mpfl.validation import MOST_SECONDS, MOST_SEED
+
+if TYPE_CHECKING:
+    from mpfl.game.player import Player
 
 app = typer.Typer()
 credentials_app = typer.Typer(no_args_is_help=True, help="Make and manage a federation's keys and certificates.")
@@ -23,6 +26,9 @@ _FOLDER = Path("credentials")
 
 Credentials = Annotated[
     Path, typer.Option("--credentials", metavar="DIR", file_okay=False, help="This party's keys and certificates.")
+]
+Reveal = Annotated[
+    bool, typer.Option("--reveal", help="Let the coordinator have every strategy. All parties must give it.")
 ]
 PlayerName = Annotated[str, typer.Argument(metavar="NAME", help="The player's name in the game.")]
 
@@ -65,9 +71,15 @@ def serve(
         float | None,
         typer.Option(min=0, max=MOST_SECONDS, metavar="SECONDS", help="The least time between two checkpoints."),
     ] = None,
+    reveal: Reveal = False,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Answer /metrics, for Prometheus, and /health here.")
+    ] = None,
 ) -> None:
     """Coordinate a federation, from the game's public description alone. Run it again to resume."""
     budget = run.budget()
+
+    import numpy as np
 
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
@@ -92,23 +104,29 @@ def serve(
         )
         if checkpoint_seconds is not None:
             job = replace(job, checkpoint_seconds=checkpoint_seconds)
-        with Coordinator(job, authority, listen, source.terms(), timeout) as coordinator:
+        terms = source.terms()
+        with Coordinator(job, authority, listen, terms, timeout, reveal=reveal, metrics=metrics) as coordinator:
             result = coordinator.run()
             out = run.destination(result, folder)
             if out:  # before the players leave, so that a crash here costs no second meeting
                 with result_destination(out, source.inputs()).saving() as draft:
                     write_result(result, draft)
+        with np.errstate(all="ignore"):  # a diverged run's numbers overflow
+            summary = Summary() if result.total is None else source.public_summary(result)
+        title = f"A federation of {len(result.names):,} players"
+        if out:
+            with result_destination(out, source.inputs()).saving(same_run=True) as draft:
+                output.write_summary(result, summary, draft, title)
 
     if run.as_json:
-        output.print_json(result, Summary())
+        output.print_json(result, summary)
     else:
-        output.print_result(result, Summary(), f"A federation of {len(result.names):,} players")
-        if out:
-            typer.echo(printable(f"Saved in {out}."))
+        output.print_result(result, summary, title, out)
     if result.status is Status.INTERRUPTED:
         typer.echo("The players are waiting. Run the same command to resume.", err=True)
-    elif not (coordinator.everyone_told or out or run.as_json):  # the checkpoints hold the only copy of its strategy
-        typer.echo("Not every player has its strategy. Serve again with --out, and have them all join.", err=True)
+    elif not (coordinator.everyone_told or (result.x is not None and (out or run.as_json))):
+        # The checkpoints are the only way to its strategy.
+        typer.echo("Not every player has its strategy. Serve again, and have them all join.", err=True)
     elif checkpoint is None and result.status is not Status.BUDGET_SPENT:
         CheckpointStore(folder).keep_only(set())
     raise typer.Exit(0 if succeeded(result) else 1)
@@ -120,7 +138,7 @@ def join(
     address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The coordinator.")] = DEFAULT_ADDRESS,
     credentials: Credentials = _FOLDER,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Save this player's strategy here.")
+        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Save this player's result and report here.")
     ] = None,
     as_json: options.AsJson = False,
     timeout: Annotated[
@@ -131,14 +149,32 @@ def join(
     ] = DEFAULT_TIMEOUT,
     checkpoint: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", file_okay=False, help="Keep checkpoints here, and not with the credentials."),
+        typer.Option(
+            metavar="DIR",
+            file_okay=False,
+            help="Keep checkpoints and the audit log here, and not with the credentials.",
+        ),
     ] = None,
     private_seed: Annotated[
         int | None,
         typer.Option(min=0, max=MOST_SEED, metavar="N", help="Fix this player's sampling, which is secret otherwise."),
     ] = None,
+    start: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Start from this player's own result, saved with --out.")
+    ] = None,
+    reveal: Reveal = False,
+    method: options.MethodName = "auto",
+    step_size: options.StepSize = None,
+    local_steps: options.LocalSteps = None,
+    batch_size: options.BatchSize = None,
+    compressor: options.CompressorName = None,
+    proximal: options.Proximal = None,
+    max_rounds: options.MaxRounds = None,
 ) -> None:
-    """Play in a federation as the player whom the certificate names, from its own files alone."""
+    """Play in a federation as the player whom the certificate names, from its own files alone.
+
+    It accepts only the method that is named here, and says what will leave this machine before it connects.
+    """
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
     from mpfl.rounds.result import Status
@@ -146,33 +182,43 @@ def join(
     from mpfl.runners.grpc.member import join as join_federation
     from mpfl.runners.remote.dispatch import compute_inline
     from mpfl.storage.folder import Destination
-    from mpfl.storage.results import to_json, write_json
+    from mpfl.storage.results import FILES, to_json, write_json, write_result
+    from mpfl.summary import Summary
 
     compute_inline()
     with output.stdout_kept_clean(as_json), _logging_to_stderr():
+        recipe = options.chosen_method(method, step_size, local_steps, batch_size, compressor, proximal)
         name, source = Identity(credentials).name, open_source(game, {})
         player, notes = source.build_player(name)
+        player = _starting_from(player, name, start) if start else player
         output.print_notes(notes)
         destination = out and Destination(out, f"strategy of {name}", source.inputs())
         if destination:
-            destination.prepare(["strategy.json"])
+            destination.prepare(["strategy.json", "report.html", *FILES])
         outcome = join_federation(
             source.build_roster(),
             player,
             address,
             credentials=credentials,
+            method=recipe,
             terms=source.terms(),
+            reveal=reveal,
+            max_rounds=max_rounds,
             checkpoint=checkpoint,
             timeout=timeout,
             private_seed=private_seed,
         )
-        content = to_json(vars(outcome) | {"status": str(outcome.status), "converged": outcome.converged})
+        own = {"name": name, "x": outcome.x, "status": str(outcome.status), "rounds": outcome.rounds}
+        content = to_json(own | {"converged": outcome.converged})
         if destination:  # the strategy first, so that a fault in its tables cannot lose it
-            with destination.saving() as draft:
-                write_json(draft / "strategy.json", content, private=True)
-            with destination.saving(same_run=True) as draft:
-                for sheet in source.own_sheets(name, outcome.x):
-                    sheet.write(draft, private=True)
+            with destination.saving() as draft, _kept_private(draft):
+                write_json(draft / "strategy.json", content)
+                write_result(outcome.result, draft)
+            with destination.saving(same_run=True) as draft, _kept_private(draft):
+                public = Summary() if outcome.result.total is None else source.public_summary(outcome.result)
+                sheets = source.own_sheets(name, outcome.x)
+                sheets += [each for each in public.sheets if each.name not in {sheet.name for sheet in sheets}]
+                output.write_summary(outcome.result, replace(public, sheets=sheets), draft, f"Player {name}", notes)
 
     if as_json:
         typer.echo(json.dumps(content))
@@ -180,6 +226,27 @@ def join(
         typer.echo(f"The run has ended after {outcome.rounds:,} rounds: {outcome.status.replace('_', ' ')}.")
         typer.echo(printable(f"The strategy of {name} is " + (f"saved in {out}." if out else json.dumps(content["x"]))))
     raise typer.Exit(0 if outcome.status in (Status.CONVERGED, Status.COMPLETED, Status.STOPPED) else 1)
+
+
+def _starting_from(player: "Player", name: str, folder: Path) -> "Player":
+    from mpfl.game.learner import Learner
+    from mpfl.game.roster import Roster
+    from mpfl.runners.planning import strategies_of
+    from mpfl.storage.results import load_result
+
+    result, alone = load_result(folder), Roster({name: player.x0})
+    [x] = strategies_of(result, alone, "to start from")
+    if isinstance(player, Learner):
+        return player.starting_from(x, result.privacy.get(name))
+    return replace(player, x0=alone.unravel(alone.ravel([x], "the start"))[0])
+
+
+@contextmanager
+def _kept_private(draft: Path) -> Iterator[None]:
+    """Leave what is written into a private draft folder readable by its owner alone."""
+    yield
+    for path in draft.iterdir():
+        path.chmod(0o600)
 
 
 @credentials_app.command("init")

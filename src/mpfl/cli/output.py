@@ -62,11 +62,12 @@ def summarize_and_save(loaded: LoadedGame, result: Result, folder: Path | None) 
         summary = loaded.summarize(result)
         if destination:
             with destination.saving(same_run=True) as draft:
-                _write_summary(loaded, result, summary, draft)
+                write_summary(result, summary, draft, loaded.description, loaded.notes)
     return summary
 
 
-def _write_summary(loaded: LoadedGame, result: Result, summary: Summary, folder: Path) -> None:
+def write_summary(result: Result, summary: Summary, folder: Path, title: str, notes: Sequence[str] = ()) -> None:
+    """Write the summary's values and tables, and the report."""
     from mpfl.report.page import write_report
 
     write_json(folder / "summary.json", to_json(summary.values))
@@ -74,7 +75,7 @@ def _write_summary(loaded: LoadedGame, result: Result, summary: Summary, folder:
         if sheet.file_name in FILES or (folder / sheet.file_name).exists():
             raise InputError(f"The summary's table {sheet.name!r} needs another name: {sheet.file_name} is taken.")
         sheet.write(folder)
-    write_report(result, folder / "report.html", summary, title=loaded.description, notes=loaded.notes)
+    write_report(result, folder / "report.html", summary, title=title, notes=notes)
 
 
 def print_notes(notes: Sequence[str]) -> None:
@@ -85,7 +86,8 @@ def print_notes(notes: Sequence[str]) -> None:
 
 def print_json(result: Result, summary: Summary, notes: Sequence[str] = ()) -> None:
     """Print the result as one JSON object."""
-    content = {"x": dict(zip(result.names, result.x, strict=True)), "summary": summary.values, "notes": list(notes)}
+    x = result.x and dict(zip(result.names, result.x, strict=True))
+    content = {"x": x, "summary": summary.values, "notes": list(notes)}
     typer.echo(json.dumps(describe(result) | to_json(content), allow_nan=False))
 
 

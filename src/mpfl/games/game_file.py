@@ -71,6 +71,11 @@ class GameFile(BaseModel, Source):
     family: ClassVar[str]
     _place: str = ""
 
+    reveal: bool = False
+    """In a federation: give the coordinator every strategy."""
+    keys: dict[str, str] | None = None
+    """In a federation: the fingerprint of each player's key."""
+
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any], path: Path | None = None) -> Self:
         """Check the keys, with paths taken from the folder of `path`. Every fault is reported at once."""
@@ -120,7 +125,10 @@ class GameFile(BaseModel, Source):
         """The settings that stand in every party's file, other than tables and the roster."""
 
     def terms(self) -> dict[str, Any]:
-        return {"game": self.family, **self.public_keys()}
+        return {"game": self.family, **self.public_keys(), **self._consent()}
+
+    def _consent(self) -> dict[str, Any]:
+        return {name: value for name in ("reveal", "keys") if (value := getattr(self, name))}
 
     @abstractmethod
     def parts(self) -> tuple[Part, dict[str, Part]]:
@@ -128,7 +136,7 @@ class GameFile(BaseModel, Source):
 
     def shares(self) -> tuple[Share, dict[str, Share]]:
         public, own = self.parts()
-        keys = {"version": FORMAT_VERSION, "game": self.family, **self.public_keys(), **public.keys}
+        keys = {"version": FORMAT_VERSION, "game": self.family, **self.public_keys(), **self._consent(), **public.keys}
         public = Part(keys, public.sheets, public.texts)
         players: dict[str, Share] = {name: partial(_write, public, part) for name, part in own.items()}
         return partial(_write, public, Part({}, [])), players

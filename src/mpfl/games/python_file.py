@@ -26,7 +26,7 @@ MAX_BYTES = 64 << 20
 class PythonFile(Source):
     """A file that defines `game`, or else `roster` and `player(name)`. Loading it runs it.
 
-    `game` and `roster` may be functions. `summary(result)` and `files(name)` are optional.
+    `game` and `roster` may be functions. `summary(result)`, `files(name)`, `reveal` and `keys` are optional.
     """
 
     def __init__(self, path: Path, name: str | None, arguments: Mapping[str, Any]) -> None:
@@ -48,6 +48,12 @@ class PythonFile(Source):
             return player_named(self._game(), name), []
         require_player(name, self.build_roster().names)
         return self._player(name), []
+
+    def terms(self) -> dict[str, Any]:
+        """Names this common may be a script's own, such as its random `keys`, so only these types count."""
+        reveal, keys = self.defined.get("reveal"), self.defined.get("keys")
+        pins = isinstance(keys, dict) and keys and all(isinstance(each, str) for each in keys.values())
+        return ({"reveal": True} if reveal is True else {}) | ({"keys": keys} if pins else {})
 
     def shares(self) -> tuple[Share, dict[str, Share]]:
         if not self.in_parts:

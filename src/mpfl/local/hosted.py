@@ -9,7 +9,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from mpfl import hashing
 from mpfl.arrays import Array, PyTree, to_numpy
+from mpfl.errors import InputError
 from mpfl.game.blame import naming
 from mpfl.game.partition import Partition
 from mpfl.game.player import Player
@@ -17,6 +19,7 @@ from mpfl.game.roster import Roster
 from mpfl.local.work import LocalWork
 from mpfl.messages.compressors import Compressor
 from mpfl.messages.message import Values
+from mpfl.messages.transform import Transform
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.stacking import build_groups
 
@@ -44,6 +47,8 @@ class Hosted:
     """The rounds of the runs that this one continues. Add it to the round when drawing random numbers."""
     folder: Path | None = None
     """A private folder of a federation's player, for what must outlast a return to a checkpoint."""
+    transforms: Sequence[Transform] = ()
+    """The method's. If there are any, one player is hosted alone."""
 
     @cached_property
     def _stacked(self) -> tuple[list[Group], Partition]:
@@ -67,6 +72,17 @@ class Hosted:
             with naming(self.roster.names[group.index[0]]):
                 prepared.append(self.local.prepare(group, self.private_seed))
         return prepared
+
+    def transformed(self, name: str, value: Array, round: int, purpose: int = 1) -> np.ndarray:
+        """A value after the transforms. The site calls this on all that is sent, with its task as the `purpose`."""
+        value = np.asarray(value)
+        for place, transform in enumerate(self.transforms):
+            origin = self.private_seed, self.indices[0], self.first_round + round, purpose, place
+            random = np.random.default_rng(int.from_bytes(hashing.digest(np.array(origin, np.uint64), name)))
+            value, shape = np.asarray(transform.apply(name, value, random)), value.shape
+            if value.shape != shape:
+                raise InputError(f"{type(transform).__name__} changed the shape of {name!r}: {shape} to {value.shape}")
+        return value
 
     def raise_failure(self) -> None:
         """Raise what a player's oracle raised inside compiled code."""

@@ -29,6 +29,8 @@ class Compressor(Part):
     """
 
     traceable: ClassVar[bool] = True
+    dense: ClassVar[bool] = False
+    """Whether it sends every coordinate, so that a sum of its messages does not show who sent which."""
 
     @abstractmethod
     def encode(self, vector: Array, key: Array) -> PyTree:
@@ -69,6 +71,7 @@ class Uncompressed(Compressor):
     """Every value as it is, in float32 unless `dtype` says otherwise."""
 
     dtype: str = "float32"
+    dense: ClassVar[bool] = True
 
     def encode(self, vector: Array, key: Array) -> Array:
         return vector.astype(self.dtype)
@@ -195,6 +198,7 @@ class Quantize(Compressor):
     """
 
     bits: int
+    dense: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         require_count("Quantize's bits", self.bits, most=24)
@@ -221,6 +225,8 @@ class Quantize(Compressor):
 
 class Natural(Compressor):
     """Round each coordinate at random to a power of two (Horváth et al.): 9 bits each. Unbiased, with ω = 1/8."""
+
+    dense: ClassVar[bool] = True
 
     def encode(self, vector: Array, key: Array) -> Array:
         bits = jax.lax.bitcast_convert_type(vector.astype(np.float32), np.uint32)

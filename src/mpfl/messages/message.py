@@ -20,12 +20,15 @@ class Summed:
         dtype: What it is sent as. Floats are added in float64, and whole numbers modulo the range of their type.
         finite: Whether a value that is not finite is a fault. If not, the sum is what IEEE arithmetic gives.
         counted: Whether it counts among the result's bits.
+        scale: A size to which the values are near, if one is known. Under masks they then take a fifth of the room,
+            keep digits down to 1e-18 of it, and overflow at 1e13 times it, which makes all of them NaN.
     """
 
     shape: tuple[int, ...] = ()
     dtype: str = "float64"
     finite: bool = True
     counted: bool = True
+    scale: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,7 @@ class Minifloat(Compressor):
 
     bits: int
     traceable: ClassVar[bool] = False
+    dense: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         require_count("Minifloat's bits", self.bits, most=32, least=6)

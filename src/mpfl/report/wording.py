@@ -115,6 +115,11 @@ def gains_sheet(result: Result) -> Sheet | None:
 
 
 def strategies_sheet(result: Result) -> Sheet:
-    """The start of each strategy, for a game that has no tables of its own."""
+    """The start of each strategy, for a game that has no tables of its own. Without strategies, that of the total."""
+    if result.x is None:
+        total = None if result.total is None else Shape.of(result.total).ravel(result.total)
+        return Sheet(
+            "total", "The strategies stay with the players", ["players", "total"], [["all"], [total]], brief=True
+        )
     strategies = [Shape.of(strategy).ravel(strategy) for strategy in result.x]
     return Sheet("strategies", "Strategies", ["player", "strategy"], [result.names, strategies], brief=True)

@@ -204,6 +204,7 @@ class CompiledEngine(Engine):
         return rows if reference is None else rows | {"squared_distance": distance}
 
 
-def site_for(roster: Roster, method: Method, indices: Sequence[int], players: Sequence[Player], **seeds: int) -> Site:
+def site_for(roster: Roster, method: Method, indices: Sequence[int], players: Sequence[Player], **options: Any) -> Site:
     """A `Site`, compiled if the method allows."""
-    return (CompiledSite if method.traceable else Site)(roster, method, indices, players, **seeds)
+    kind = CompiledSite if method.traceable and not options.get("masked") else Site
+    return kind(roster, method, indices, players, **options)

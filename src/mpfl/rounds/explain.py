@@ -7,7 +7,7 @@ from mpfl.rounds.server import Server
 
 
 def explain(
-    status: Status, server: Server, x: np.ndarray, history: dict[str, np.ndarray], check: EquilibriumCheck | None
+    status: Status, server: Server, x: np.ndarray | None, history: dict[str, np.ndarray], check: EquilibriumCheck | None
 ) -> str:
     rounds, roster = int(history["round"][-1]), server.roster
     tunable = hasattr(server.method.local, "step_size")
@@ -26,20 +26,22 @@ def explain(
                 "Try a smaller step size, fewer local steps, milder compression, or the default method"
             )
         case Status.DIVERGED:
+            who = "a player" if x is None else f"player {roster.owner(int(np.abs(x).argmax()))!r}"
             return (
-                f"diverged at round {rounds:,}: the strategy of player {roster.owner(int(np.abs(x).argmax()))!r} grows "
+                f"diverged at round {rounds:,}: the strategy of {who} grows "
                 "without bound. The game may have no equilibrium: look for a loss that is unbounded below, or for "
                 "players who chase each other for ever, and add bounds"
             )
         case Status.INFEASIBLE:
             return "the shared constraints are infeasible: no strategies in the players' own sets meet them all"
-        case Status.SAMPLING_NOISE if check is not None:
+        case Status.SAMPLING_NOISE:
+            far = "more than tol" if check is None else f"{check.distances.max():.1e}"
             return (
                 f"solved the game of the drawn samples, but with fresh samples a best response lies "
-                f"{check.distances.max():.1e} away, relative to the strategies. Accept that sampling noise with a "
+                f"{far} away, relative to the strategies. Accept that sampling noise with a "
                 "larger tol, or draw more with auto(samples=...)"
             )
-        case Status.NOT_BEST_RESPONSE if check is not None:
+        case Status.NOT_BEST_RESPONSE:
             advice = "the step size may be too small, or " if tunable else ""
             return (
                 f"the run came to rest after {rounds:,} rounds, but this is not a best response {_for_whom(check)}: "
@@ -61,7 +63,9 @@ def explain(
     return f"the budget is spent after {rounds:,} rounds{_unmet(check)}. {advice}"
 
 
-def _for_whom(check: EquilibriumCheck) -> str:
+def _for_whom(check: EquilibriumCheck | None) -> str:
+    if check is None:
+        return "for some player, whose own result says so"
     worst = int(np.where(check.content, -1.0, check.distances).argmax())
     more = len(check.discontent) - 1
     others = f", nor for {more:,} more" if more else ""

@@ -9,13 +9,16 @@ import numpy as np
 
 from mpfl.arrays import Part
 from mpfl.errors import InputError
+from mpfl.game.observation import Sum
 from mpfl.game.roster import Roster
 from mpfl.messages.codec import channel_of
-from mpfl.messages.compressors import Compressor, Uncompressed
+from mpfl.messages.compressors import Compressor, RandK, Uncompressed
+from mpfl.messages.message import Summed
 from mpfl.messages.transform import Transform
 from mpfl.server.first_order.anderson import Anderson
 from mpfl.server.relay import Relay
 from mpfl.server.strategy import ServerStrategy
+from mpfl.server.summed_relay import SummedRelay
 
 Compressors = Compressor | Sequence[Compressor] | Mapping[str, Compressor]
 """One compressor for all, one per player in player order, or one per player by name."""
@@ -62,12 +65,12 @@ class Method(Part):
         """Whether the step size is still to be worked out from the game."""
         return isinstance(getattr(self.local, "step_size", None), str)
 
-    def strategy(self, roster: Roster, stage: Sequence[str] = ()) -> ServerStrategy:
-        """The server strategy, or the one that these successors lead to."""
+    def strategy(self, roster: Roster, stage: Sequence[str] = (), masked: bool = False) -> ServerStrategy:
+        """The server strategy, or the one that these successors lead to. Under masks it must do with sums."""
         strategy = self.server
         if strategy is None:
             channel = channel_of(roster, self.compressors_for(roster), np.arange(len(roster)))
-            strategy = Relay(channel, self.shares_strategy)
+            strategy = (SummedRelay if masked else Relay)(channel, self.shares_strategy)
         elif isinstance(strategy, Anderson) and any(each != Uncompressed() for each in self._compressors()):
             strategy = strategy.with_compression()
         for name in stage:
@@ -75,6 +78,17 @@ class Method(Part):
                 raise InputError(f"{type(strategy).__name__} has no successor {name!r}")
             strategy = strategy.successors()[name]
         return strategy
+
+    def is_maskable(self, roster: Roster) -> bool:
+        """Whether it can run on this game with sums alone. A strategy is judged by its opening."""
+        if not isinstance(roster.observe, Sum):
+            return False
+        if self.server is not None:
+            return _opens_with_sums(self.strategy(roster), roster)
+        first, *_ = compressors = self._compressors()
+        return all(each.dense for each in compressors) or (
+            type(first) is RandK and all(eqx.tree_equal(each, first) for each in compressors)
+        )
 
     def compressors_for(self, roster: Roster) -> Compressor | list[Compressor]:
         """The one compressor of all players, or each one's in player order."""
@@ -97,6 +111,11 @@ class Method(Part):
         if isinstance(self.compressor, Mapping):
             return list(self.compressor.values())
         return list(self.compressor) if isinstance(self.compressor, list | tuple) else [self.compressor]
+
+
+def _opens_with_sums(strategy: ServerStrategy, roster: Roster) -> bool:
+    summed = all(isinstance(message, Summed) for message in strategy.opening(roster).values())
+    return summed and all(_opens_with_sums(each, roster) for each in strategy.successors().values())
 
 
 def _describe(part: Any) -> Any:

@@ -11,6 +11,8 @@ from mpfl.game.learner import Spent
 from mpfl.game.roster import Roster
 from mpfl.status import Status as Status
 
+_UNCHECKED = Status.DIVERGED, Status.INTERRUPTED, Status.COMPLETED, Status.STOPPED, Status.FAILED
+
 
 @dataclass(frozen=True)
 class EquilibriumCheck:
@@ -60,7 +62,7 @@ class Result:
     x: list[Any]
     """Each player's strategy, shaped like its `x0`, in NumPy float64, and inside its own constraint set.
 
-    A learner's is its trained model."""
+    A learner's is its trained model. It is `None` at the coordinator of a masked federation, as is `check`."""
     names: list[str]
     status: Status
     message: str
@@ -95,6 +97,17 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result {self.status}: {self.rounds} rounds, {self.bits_up + self.bits_down} bits>"
+
+
+def from_report(roster: Roster, report: Mapping[str, np.ndarray], status: Status) -> dict[str, Any]:
+    """The fields of a result that are the players' own: `x`, `check` and `duals`, as far as their report has them."""
+    checked = "content" in report and status not in _UNCHECKED
+    duals = np.split(report["duals"], np.cumsum(report["dual_counts"].astype(int))[:-1]) if "duals" in report else None
+    return {
+        "x": roster.unravel(report["x"]) if "x" in report else None,
+        "check": EquilibriumCheck.of(roster, report) if checked else None,
+        "duals": duals,
+    }
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,10 @@ from mpfl.messages.message import Values
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.explain import explain
 from mpfl.rounds.history import COSTS, History
-from mpfl.rounds.result import EquilibriumCheck, Progress, Result
+from mpfl.rounds.result import Progress, Result, from_report
 from mpfl.rounds.round import Opening, play_round
 from mpfl.status import Status
 from mpfl.validation import MOST_BUDGET, require_number
-
-_UNCHECKED = Status.DIVERGED, Status.INTERRUPTED, Status.COMPLETED, Status.STOPPED, Status.FAILED
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,8 @@ class Limits:
     max_rounds: int
     max_bits: float | None
     callback: Callable[[Progress], Any] | None = None
+    closing_rounds: bool = True
+    """Whether a last check may take rounds beyond the budget."""
 
     def __post_init__(self) -> None:
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 < self.tol < 1):
@@ -148,7 +148,8 @@ class Run:
     def _close(self, status: Status, tol: float) -> Status:
         """The last check of a run that has no other verdict."""
         server, players = self.server, self.engine.players
-        if status is Status.BUDGET_SPENT and (announcement := server.close()) is not None:
+        allowed = self.limits.closing_rounds or not server.strategy.checks_itself
+        if status is Status.BUDGET_SPENT and allowed and (announcement := server.close()) is not None:
             players.announce(announcement)
             for round in count(self.rounds):
                 if server.strategy.terminate(server.state) is not None:
@@ -170,21 +171,18 @@ class Run:
 
     def _result(self, status: Status, settings: dict[str, Any]) -> Result:
         server, roster, report = self.server, self.server.roster, self.engine.players.report()
-        rows, history, check = self.history.rows(), self.history.columns(), None
-        if "content" in report and status not in _UNCHECKED:
-            check = EquilibriumCheck.of(roster, report)
+        rows, history, own = self.history.rows(), self.history.columns(), from_report(roster, report, status)
         message = server.strategy.explain(server.state, status, report)
         outcome: dict[str, Any] = {"multipliers": np.zeros(0)} | server.strategy.outcome(server.state)
         if self._failure is not None:
             message = f"{self._failure}. The result is that of the {self.rounds:,} rounds before"
-        message = message or explain(status, server, report["x"], history, check)
+        message = message or explain(status, server, report.get("x"), history, own["check"])
         first_round = server.opening.first_round
         if server.method.server is not None and server.method.server.successors():
             settings = settings | {"strategy": (type(server.strategy).__name__.lower(), *server.opening.stage)[-1]}
         if server.opening.stage:
             message += f" (with the {server.opening.stage[-1]} strategy)"
         result = Result(
-            x=roster.unravel(report["x"]),
             names=roster.names,
             status=status,
             message=message,
@@ -193,11 +191,10 @@ class Run:
             bits_down=int(rows["bits_down"].sum()),
             oracle_calls=int(history["oracle_calls"][-1]),
             history=history,
-            check=check,
             settings=settings | ({"first_round": first_round} if first_round else {}),
-            **outcome | _from_players(roster, report),
+            **outcome | _total(roster, report) | own,
         )
-        return replace(result, **self.own_fields(report))
+        return replace(result, **self.own_fields(report)) if report else result
 
 
 def _is_true(answer: Any) -> bool:
@@ -205,13 +202,10 @@ def _is_true(answer: Any) -> bool:
     return answer is True or (getattr(answer, "shape", None) == () and answer.item() is True)
 
 
-def _from_players(roster: Roster, report: Values) -> dict[str, Any]:
-    """The result's `total` and `duals`, as far as the report holds them."""
-    found: dict[str, Any] = {}
+def _total(roster: Roster, report: Values) -> dict[str, Any]:
+    """The result's `total`, if the report shows it."""
     if roster.total is not None and "contributions" in report:
-        found["total"] = roster.total.unravel(report["contributions"].reshape(len(roster), -1).sum(0))
-    elif roster.total is not None and roster.contributions is None and "x" in report:
-        found["total"] = roster.total.unravel(Sum(roster.axis).bind(roster.names, roster.shapes).table(report["x"])[0])
-    if "duals" in report:
-        found["duals"] = np.split(report["duals"], np.cumsum(report["dual_counts"].astype(int))[:-1])
-    return found
+        return {"total": roster.total.unravel(report["contributions"].reshape(len(roster), -1).sum(0))}
+    if roster.total is not None and roster.contributions is None and "x" in report:
+        return {"total": roster.total.unravel(Sum(roster.axis).bind(roster.names, roster.shapes).table(report["x"])[0])}
+    return {}

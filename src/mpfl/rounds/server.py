@@ -25,7 +25,10 @@ class Server:
 
     state: State
 
-    def __init__(self, roster: Roster, method: Method, *, seed: int, tol: float | None, max_rounds: int = 0) -> None:
+    def __init__(
+        self, roster: Roster, method: Method, *, seed: int, tol: float | None, max_rounds: int = 0, masked: bool = False
+    ) -> None:
+        self.masked = masked
         self.roster, self.method, self.seed, self.tol = roster, method, seed, tol
         self.max_rounds = max_rounds
         self.open(Opening())
@@ -43,7 +46,7 @@ class Server:
 
     def open(self, opening: Opening) -> None:
         """Turn to the strategy that `opening` names."""
-        self.opening, self.strategy = opening, copy(self.method.strategy(self.roster, opening.stage))
+        self.opening, self.strategy = opening, copy(self.method.strategy(self.roster, opening.stage, self.masked))
         self._decode: Callable[..., Array] | None = None
 
     def begin(self, received: Values) -> Announcement:

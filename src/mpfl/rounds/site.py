@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -53,6 +54,8 @@ class Site:
         players: Those players.
         public_seed: The seed of the compressors, which everyone shares.
         private_seed: The seed of these players' sampling and transforms, which nobody else needs.
+        masked: Whether the server is to learn only sums.
+        folder: As in `Hosted`.
     """
 
     def __init__(
@@ -64,6 +67,8 @@ class Site:
         *,
         public_seed: int,
         private_seed: int,
+        masked: bool = False,
+        folder: Path | None = None,
     ) -> None:
         self.roster, self.method, self.indices = roster, method, np.asarray(indices)
         self._sizes = roster.sizes[self.indices]
@@ -73,6 +78,7 @@ class Site:
             raise InputError(f"player {owner!r}: x0 is not finite")
         seeds = np.uint64(public_seed), np.uint64(private_seed)
         whole = Hosted(roster, self.indices, players, method.local, method.compressors_for(roster), *seeds, self._x0)
+        whole.transforms, whole.folder, self._masked = method.transforms, folder, masked
         self._parts = [whole]
         """A transform acts on one player's value, so under transforms each player works alone."""
         if method.transforms:
@@ -118,7 +124,7 @@ class Site:
         starts = [work.x for work in self._works] if opening.handed_over else self._split(start, self._sizes)
         for hosted, own in zip(self._parts, starts, strict=True):
             hosted.start, hosted.first_round = own, opening.first_round
-        strategy = self.method.strategy(self.roster, opening.stage)
+        strategy = self.method.strategy(self.roster, opening.stage, self._masked)
         self._works, self._answers = [strategy.work(hosted) for hosted in self._parts], []
         self._references = self._split(0 * self._x0 if opening.reference is None else opening.reference, self._sizes)
 
@@ -142,7 +148,7 @@ class Site:
             if name not in offers[0]:
                 raise InputError(f"the server asks for the message {name!r}, and the players offer {list(offers[0])}")
             values = [
-                self._transformed(hosted, name, offer[name], question.task, question.round)
+                hosted.transformed(name, offer[name], question.round, question.task)
                 for hosted, offer in zip(self._parts, offers, strict=True)
             ]
             uplink[name] = self._sent(name, message, values, question.round)
@@ -155,7 +161,7 @@ class Site:
         return {
             name: np.concatenate(
                 [
-                    self._transformed(hosted, name, report[name], len(Task), self._round).reshape(-1)
+                    hosted.transformed(name, report[name], self._round, len(Task)).reshape(-1)
                     for hosted, report in zip(self._parts, reports, strict=True)
                 ]
             )
@@ -215,16 +221,6 @@ class Site:
                 discontent = ~answers["content"]
                 counts = [discontent.sum(), (discontent & ~answers.get("sampled", np.False_)).sum()]
                 return {"discontent": counts, "squared_regret": (answers["distances"][discontent] ** 2).sum()}
-
-    def _transformed(self, hosted: Hosted, name: str, value: Any, purpose: int, round: int) -> np.ndarray:
-        value = np.asarray(value)
-        for place, transform in enumerate(self.method.transforms):
-            origin = hosted.private_seed, hosted.indices[0], hosted.first_round + round, purpose, place
-            random = np.random.default_rng(int.from_bytes(hashing.digest(np.array(origin, np.uint64), name)))
-            value, shape = np.asarray(transform.apply(name, value, random)), value.shape
-            if value.shape != shape:
-                raise InputError(f"{type(transform).__name__} changed the shape of {name!r}: {shape} to {value.shape}")
-        return value
 
     def _sent(self, name: str, message: Message, values: list[np.ndarray], round: int) -> Any:
         """The parts' values as one, in the precision in which it travels."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mpfl.errors import InputError, MpflError
+from mpfl.errors import MpflError
 from mpfl.game.game import Game
 from mpfl.game.roster import Roster
 from mpfl.messages.message import Values
@@ -55,15 +55,12 @@ class Job:
     """As in `Run`."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.method, Method):
-            raise InputError(f"the method must be one such as mpfl.auto() or mpfl.pearl_svrg(...), not {self.method!r}")
         require_count("the seed", self.seed, MOST_SEED, least=0)
         require_number("checkpoint_seconds", self.checkpoint_seconds)
 
-    def server(self) -> Server:
-        return Server(
-            self.roster, self.method, seed=self.seed, tol=self.limits.tol, max_rounds=int(self.limits.max_rounds)
-        )
+    def server(self, masked: bool = False) -> Server:
+        tol, rounds = self.limits.tol, int(self.limits.max_rounds)
+        return Server(self.roster, self.method, seed=self.seed, tol=tol, max_rounds=rounds, masked=masked)
 
     def settings(self, runner: str) -> dict[str, Any]:
         limits = self.limits

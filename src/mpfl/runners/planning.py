@@ -63,13 +63,10 @@ def plan(
     callback: Callable[[Progress], Any] | None = None,
 ) -> Job:
     """Check the settings of `solve` and fill in their defaults."""
-    if method is None:
-        method = train() if roster.trains else auto()
+    method = settled(roster, method)
     server = getattr(method, "server", None)
     if start is not None and isinstance(server, Train):
         raise InputError("a coordinator has no models to start from: give each learner its own")
-    if isinstance(method, Method) and method.wants_theory_step:
-        raise InputError('step_size="theory" needs the whole game: give the number that `mpfl analyze` prints')
     if max_rounds is None:
         usual = getattr(server, "default_rounds", 10_000) if server else 100_000
         max_rounds = usual if max_bits is None else 2**62
@@ -84,6 +81,17 @@ def plan(
         progress,
         first_round=_rounds_before(start),
     )
+
+
+def settled(roster: Roster, method: Method | None) -> Method:
+    """The method, or the default one, with nothing left to be worked out from the players' data."""
+    if method is None:
+        return train() if roster.trains else auto()
+    if not isinstance(method, Method):
+        raise InputError(f"the method must be one such as mpfl.auto() or mpfl.pearl_svrg(...), not {method!r}")
+    if method.wants_theory_step:
+        raise InputError('step_size="theory" needs the whole game: give the number that `mpfl analyze` prints')
+    return method
 
 
 def _plan_training(game: Game, method: Method | None, start: Any = None, **settings: Any) -> tuple[Game, Job]:
@@ -122,6 +130,11 @@ def strategies_of(point: Result | Sequence[PyTree], roster: Roster, purpose: str
     """A point as a list like `result.x`. A result's players are matched by name, and `purpose` is for the error."""
     if not isinstance(point, Result):
         return point
+    if point.x is None:
+        raise InputError(
+            f"the result {purpose} holds no strategies, since its federation was masked. Each player can start from "
+            "its own result, with `mpfl join --start`"
+        )
     by_name = dict(zip(point.names, point.x, strict=True))
     if missing := [name for name in roster.names if name not in by_name]:
         raise InputError(f"the result {purpose} has no player {missing[0]!r}")

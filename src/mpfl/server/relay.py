@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mpfl.arrays import Array, compile_with, namespace
+from mpfl.errors import InputError
 from mpfl.game.observation import View
 from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted
@@ -132,7 +133,9 @@ class Relay(ServerStrategy):
 
     def restore(self, saved: Values, version: int) -> RelayState:
         saved = super().restore(saved, version)
-        replica = Replica(saved.get("x"), saved["observation"], Gauge(*(saved[name] for name in Gauge._fields)))
+        if "x" not in saved:
+            raise InputError("the checkpoints are those of a masked run, which cannot go on without masks")
+        replica = Replica(saved["x"], saved["observation"], Gauge(*(saved[name] for name in Gauge._fields)))
         window = Window(*(saved[name].item() for name in Window._fields))
         return RelayState(replica, int(saved["rounds"]), window, saved["anchor"], float(saved["failed_distance"]))
 

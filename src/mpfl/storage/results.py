@@ -26,12 +26,12 @@ from mpfl.storage.tables.writing import write_csv
 from mpfl.summary import Sheet
 from mpfl.text import some
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 8 << 30
 FILES = ("result.npz", "result.json", "strategies.csv", "history.csv", "check.csv")
 
 _COUNTS = ("rounds", "bits_up", "bits_down", "oracle_calls")
-_CHECKED = ("gains", "distances", "content")
+_CHECKED = ("gains", "distances", "content", "searched")
 
 
 def save_result(result: Result, folder: str | os.PathLike[str]) -> None:
@@ -52,30 +52,45 @@ def write_result(result: Result, folder: Path) -> None:
     """Write the `FILES` of a result into an empty folder."""
     layouts: dict[str, int] = {}
     leaves: list[np.ndarray] = []
-    used = [layouts.setdefault(json.dumps(_layout(strategy, leaves)), len(layouts)) for strategy in result.x]
+    used = [layouts.setdefault(json.dumps(_layout(strategy, leaves)), len(layouts)) for strategy in result.x or ()]
+    totals: list[np.ndarray] = []
     described = {"format": "mpfl result", "version": FORMAT_VERSION, **describe(result)}
     header = described | {"names": result.names, "layouts": list(map(json.loads, layouts))}
+    header["total_layout"] = _layout(result.total, totals)
+    answers = {name: getattr(result.check, name, None) for name in _CHECKED}
     arrays: dict[str, Any] = {
         "header": np.array(json.dumps(header).encode()),
-        "layout": np.array(used),
-        "x": np.concatenate(leaves, axis=None),
+        "layout": np.array(used, int),
+        "x": _joined(leaves),
+        "total": _joined(totals),
         "multipliers": result.multipliers,
         **{f"history.{name}": column for name, column in result.history.items()},
-        **{f"check.{name}": getattr(result.check, name) for name in _CHECKED if result.check},
+        **{f"check.{name}": each for name, each in answers.items() if each is not None},
     }
+    if result.check and result.check.deviations is not None:
+        deviations: list[np.ndarray] = []
+        _layout(result.check.deviations, deviations)
+        arrays["check.deviations"] = _joined(deviations)
+    if result.duals is not None:
+        arrays |= {"duals": _joined(result.duals), "dual_counts": np.array(list(map(len, result.duals)))}
     # One file holds all that is loaded, so a crash cannot leave parts of two runs to be read as one.
     with atomic_write(folder / "result.npz") as file:
         np.savez(file, **arrays)
 
     write_json(folder / "result.json", described)
-    entries = [list(_entries(layout)) for layout in header["layouts"]]
-    places = ((name, entry) for name, layout in zip(result.names, used, strict=True) for entry in entries[layout])
-    rows = ((*place, value) for place, value in zip(places, map(float, arrays["x"]), strict=True))
-    write_csv(folder / "strategies.csv", ["player", "entry", "value"], rows)
+    if result.x is not None:
+        entries = [list(_entries(layout)) for layout in header["layouts"]]
+        places = ((name, entry) for name, layout in zip(result.names, used, strict=True) for entry in entries[layout])
+        rows = ((*place, value) for place, value in zip(places, map(float, arrays["x"]), strict=True))
+        write_csv(folder / "strategies.csv", ["player", "entry", "value"], rows)
     Sheet("history", "History", list(result.history), list(result.history.values())).write(folder)
     if check := result.check:
         columns: list[Any] = [check.names, check.gains, check.distances, check.content]
         Sheet("check", "Check", ["player", "gain", "distance", "content"], columns).write(folder)
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *arrays], axis=None)
 
 
 def load_result(folder: str | os.PathLike[str], like: Game | None = None) -> Result:
@@ -108,6 +123,7 @@ def describe(result: Result) -> dict[str, Any]:
             **{name: getattr(result, name) for name in _COUNTS},
             "residual": result.history["residual"][-1],
             "multipliers": result.multipliers,
+            "total": result.total,
             "check": check,
             "settings": result.settings,
             "transport": result.transport,
@@ -179,33 +195,29 @@ def _entries(layout: Any, path: str = "x") -> Iterator[str]:
 
 def _read(path: Path, arrays: Mapping[str, np.ndarray]) -> Result:
     header = json.loads(arrays["header"].item())
-    if header["version"] != FORMAT_VERSION:
-        raise InputError(f"{path} has version {header['version']}, and this mpfl reads version {FORMAT_VERSION}.")
-    joint, position, names = arrays["x"].astype(np.float64), 0, header["names"]
-
-    def build(layout: Any) -> Any:
-        nonlocal position
-        if layout is None:
-            return None
-        if isinstance(layout, list):
-            start, position = position, position + math.prod(layout)
-            return joint[start:position].reshape(layout)
-        [(kind, children)] = layout.items()
-        items = {key: build(child) for key, child in children}
-        # JAX sorts a plain dict's keys, which would reorder the fields of a class.
-        kinds = {"dict": items, "fields": OrderedDict(items), "list": [*items.values()], "tuple": (*items.values(),)}
-        return kinds[kind]
-
-    x = [build(header["layouts"][layout]) for layout in arrays["layout"]]
-    if position != len(joint) or len(x) != len(names):
+    if header["version"] not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{path} has version {header['version']}, and this mpfl reads up to version {FORMAT_VERSION}.")
+    names, layouts = header["names"], [header["layouts"][layout] for layout in arrays["layout"]]
+    if len(layouts) not in (0, len(names)):
         raise ValueError("the strategies do not fit their description")
+    check = duals = total = None
+    if header["check"]:
+        deviations = _built(layouts, arrays["check.deviations"]) if "check.deviations" in arrays else None
+        answers = [arrays[f"check.{name}"] for name in _CHECKED[:3]]
+        check = EquilibriumCheck(names, *answers, arrays.get("check.searched"), deviations)  # type: ignore[call-arg,arg-type]
+    if "duals" in arrays:
+        duals = _built([[count] for count in arrays["dual_counts"].tolist()], arrays["duals"])
+    if header.get("total_layout") is not None:  # version 1 has none
+        [total] = _built([header["total_layout"]], arrays["total"])
     return Result(
-        x=x,
+        x=_built(layouts, arrays["x"]) or None,  # type: ignore[arg-type]
+        total=total,
+        duals=duals,
         names=names,
         status=Status(header["status"]),
         multipliers=arrays["multipliers"],
         history={key.removeprefix("history."): arrays[key] for key in arrays if key.startswith("history.")},
-        check=header["check"] and EquilibriumCheck(names, *(arrays[f"check.{name}"] for name in _CHECKED)),
+        check=check,
         privacy={
             name: Spent(each["epsilon"], each["delta"], tuple(Steps(**steps) for steps in each["steps"]))
             for name, each in header.get("privacy", {}).items()
@@ -214,10 +226,35 @@ def _read(path: Path, arrays: Mapping[str, np.ndarray]) -> Result:
     )
 
 
+def _built(layouts: list[Any], flat: np.ndarray) -> list[Any]:
+    """The inverse of `_layout`, for several pytrees whose numbers are joined."""
+    flat, position = flat.astype(np.float64), 0
+
+    def build(layout: Any) -> Any:
+        nonlocal position
+        if layout is None:
+            return None
+        if isinstance(layout, list):
+            start, position = position, position + math.prod(layout)
+            return flat[start:position].reshape(layout)
+        [(kind, children)] = layout.items()
+        items = {key: build(child) for key, child in children}
+        # JAX sorts a plain dict's keys, which would reorder the fields of a class.
+        kinds = {"dict": items, "fields": OrderedDict(items), "list": [*items.values()], "tuple": (*items.values(),)}
+        return kinds[kind]
+
+    built = list(map(build, layouts))
+    if position != len(flat):
+        raise ValueError("the numbers do not fit their description")
+    return built
+
+
 def _fit(result: Result, game: Game, path: Path) -> Result:
     roster, positions = game.roster, {name: position for position, name in enumerate(result.names)}
     if absent := [name for name in roster.names if name not in positions]:
         raise InputError(f"{path} has no strategy for {some(absent)}. It is a result of another game.")
+    if result.x is None:
+        return result
     order = [positions[name] for name in roster.names]
     x = [result.x[position] for position in order]
     if roster.trains:
@@ -226,5 +263,9 @@ def _fit(result: Result, game: Game, path: Path) -> Result:
                 x[place] = cast(Learner, learner).weights().adopting(x[place])
     else:
         x = roster.unravel(roster.ravel(x, f"the strategy in {path}"))
-    check = result.check and EquilibriumCheck(roster.names, *(getattr(result.check, name)[order] for name in _CHECKED))
-    return replace(result, x=x, names=roster.names, check=check)
+    if (check := result.check) is not None:
+        answers = {name: each[order] for name in _CHECKED if (each := getattr(check, name)) is not None}
+        deviations = check.deviations and roster.unravel(roster.ravel([check.deviations[place] for place in order]))
+        check = EquilibriumCheck(roster.names, **answers, deviations=deviations)
+    duals = result.duals and [result.duals[position] for position in order]
+    return replace(result, x=x, names=roster.names, check=check, duals=duals)

@@ -1,6 +1,7 @@
 """The coordinator's credentials: a certificate authority, and the list of the players that it admits."""
 
 import hashlib
+import logging
 import os
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -18,6 +19,8 @@ from mpfl.runners.grpc.settings import DEFAULT_DAYS
 
 _AUTHORITY_DAYS = 3650
 _END_ENTITY = x509.BasicConstraints(ca=False, path_length=None)
+
+_log = logging.getLogger(__name__)
 
 
 class Admission(NamedTuple):
@@ -115,6 +118,17 @@ class Authority:
     def players(self) -> list[Admission]:
         """Those admitted, by name."""
         return sorted(_admission(certificates.read_certificate(path)) for path in self.folder.glob("admitted/*.crt"))
+
+    def require_right_clock(self) -> None:
+        """Raise `InputError` if this machine's clock would turn away the certificates that the authority signed."""
+        certificates.require_begun(self.certificate, "the federation's authority")
+        if certificates.expired(self.certificate):
+            raise InputError(f"the federation's authority {certificates.expiry(self.certificate)}")
+        for certificate in map(certificates.read_certificate, self.folder.glob("admitted/*.crt")):
+            what = f"the certificate of {player_of(certificate)!r}"
+            certificates.require_begun(certificate, what)
+            if certificates.expired(certificate):
+                _log.warning("%s %s", what, certificates.expiry(certificate))
 
     def objection(self, certificate: x509.Certificate) -> str | None:
         """Why a certificate that this authority signed is no longer good, if it is not."""

@@ -77,6 +77,24 @@ def expired(certificate: x509.Certificate) -> bool:
     return certificate.not_valid_after_utc < datetime.now(UTC)
 
 
+def require_begun(certificate: x509.Certificate, what: str) -> None:
+    """TLS would only say that the certificate is bad."""
+    if (now := datetime.now(UTC)) < certificate.not_valid_before_utc:
+        signed = certificate.not_valid_before_utc + _CLOCK_SKEW
+        raise InputError(
+            f"a clock is wrong: this machine's reads {moment(now)}, but {what} was signed at {moment(signed)}. Set it "
+            "right, or if the signer's clock was ahead, set that right and sign again"
+        )
+
+
+def expiry(certificate: x509.Certificate) -> str:
+    return f"expired on {moment(certificate.not_valid_after_utc)}, if this machine's clock is right at {moment()}"
+
+
+def moment(time: datetime | None = None) -> str:
+    return f"{time or datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+
+
 def pem(*items: Key | x509.Certificate | x509.CertificateSigningRequest) -> bytes:
     encoding, unencrypted = serialization.Encoding.PEM, serialization.NoEncryption()
     return b"".join(

@@ -18,8 +18,9 @@ from google.protobuf.message import DecodeError
 from mpfl.errors import InputError, MpflError
 from mpfl.runners.grpc import certificates, settings
 from mpfl.runners.grpc.authority import Authority
+from mpfl.runners.grpc.consent import disagreement
 from mpfl.runners.remote import wire_pb2 as wire
-from mpfl.storage.description import difference, named
+from mpfl.storage.description import named
 
 _NOTICE_SECONDS = 5.0
 _REVIEW_SECONDS = 2.0
@@ -91,6 +92,8 @@ class Hub:
         self._lines: dict[int, _Line] = {}
         self._seats: dict[int, _Line] = {}
         self._seating = threading.Lock()
+        self.budgets: dict[str, int] = {}
+        """The most rounds that each player will answer, if it has said."""
         self._last_heard: dict[int, str] = {}
         self._review_due, self._over = 0.0, False
 
@@ -118,6 +121,11 @@ class Hub:
             raise InputError(f"cannot listen on {listen}: it is in use, or not an address of this machine") from None
         self.address = f"{host}:{port}"
         self._server.start()
+
+    @property
+    def connected(self) -> int:
+        """How many players have a stream now."""
+        return len(self._seats)
 
     def gather(self) -> None:
         """Wait until every player has joined."""
@@ -264,13 +272,16 @@ class Hub:
             hello = wire.Reply.FromString(first).hello
             if hello.protocol != settings.PROTOCOL:
                 fault = f"it speaks protocol version {hello.protocol}, and the coordinator version {settings.PROTOCOL}"
-            elif differs := difference(self._game, json.loads(hello.game), ("at the coordinator", "at the player")):
-                fault = f"its game differs: {differs}"
+            else:
+                fault = disagreement(self._game, json.loads(hello.game))
         except (DecodeError, ValueError, RecursionError):
             fault = "its greeting is malformed"
         if fault:
             line.dismissed = True
             self._turn_away(name, context, grpc.StatusCode.FAILED_PRECONDITION, fault)
+        self.budgets.pop(name, None)
+        if hello.HasField("max_rounds"):
+            self.budgets[name] = hello.max_rounds
         _log.info("player %r joined from %s", name, context.peer())
 
     def _turn_away(self, name: str | None, context: grpc.ServicerContext, code: grpc.StatusCode, reason: str) -> None:

@@ -57,9 +57,12 @@ class Identity:
         self.name, (self.certificate, self.authority) = name, chain
         if self.certificate.public_key() != self.key.public_key():
             raise InputError(f"{path} is the certificate of {name!r}, for another key than the one in {folder}")
+        for certificate, what in ((self.authority, "the federation's authority"), (self.certificate, str(path))):
+            certificates.require_begun(certificate, what)
         if certificates.expired(self.certificate):
-            expired = f"{self.certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"
-            raise InputError(f"{path} expired on {expired}. Have the coordinator sign player.csr again")
+            raise InputError(
+                f"{path} {certificates.expiry(self.certificate)}. Have the coordinator sign player.csr again"
+            )
 
     def private_seed(self, public_seed: int) -> int:
         """The seed of this player's sampling: the same after a restart, and unknown to everyone else."""

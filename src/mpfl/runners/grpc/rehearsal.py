@@ -29,6 +29,7 @@ from mpfl.runners.job import Job, Runner
 from mpfl.runners.portable import Portable
 
 MOST_PLAYERS = 128  # each is a process that holds JAX
+_TERMS = {"reveal": True, "rehearsal": True}
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class GrpcRunner(Runner):
             # First, so that its imports overlap with the work here.
             launcher = stack.enter_context(_launcher(len(game.players)))
             authority = Authority.create(folder / "coordinator")
-            with Coordinator(job, authority, "127.0.0.1:0", timeout=self.timeout, scratch=folder) as coordinator:
+            with Coordinator(job, authority, "127.0.0.1:0", _TERMS, self.timeout, scratch=folder) as coordinator:
                 parts = _parts(game, job, authority, folder)
                 assert launcher.stdin is not None
                 with suppress(BrokenPipeError):  # the watcher reports why it has gone
@@ -78,6 +79,7 @@ def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> dict[str
                 "player": player,
                 "credentials": own,
                 "method": job.method,
+                "terms": _TERMS,
                 "checkpoint": None if job.checkpoint is None else job.checkpoint / own.name,
                 "private_seed": int(job.seed),
             }

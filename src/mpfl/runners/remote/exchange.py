@@ -13,10 +13,11 @@ from mpfl.rounds.snapshot import StateLost
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ProtocolError
 from mpfl.storage.description import named
+from mpfl.text import printable
 
 _MOST_REFUSALS = 3
 _MOST_DRIFTS, _DRIFT_WINDOW = 5, 100  # so many within so many requests are no accident
-TRAFFIC = ("payload_bytes_up", "payload_bytes_down", "other_bytes", "framing_bytes")
+TRAFFIC = ("payload_bytes_up", "payload_bytes_down", "other_bytes", "framing_bytes", "mask_bytes")
 INCIDENTS = ("restarts", "refusals", "resynchronisations")
 
 _log = logging.getLogger(__name__)
@@ -97,6 +98,9 @@ class Exchanges:
                 if reply.trouble == wire.Reply.DRIFTED:
                     self._count(pending[site], reply)
                     requests[site] = again[site] = self._resynchronising(site, pending[site])
+            for site, reply in enumerate(replies):
+                if reply.trouble == wire.Reply.DECLINED:
+                    raise MpflError(f"{self.who([site])} has stopped the run: {printable(reply.reason[:400])}")
             if lost := [site for site, reply in enumerate(replies) if reply.trouble == wire.Reply.STATE_LOST]:
                 self.counts["restarts"] += len(lost)
                 raise StateLost(f"{self.who(lost)} restarted")
@@ -169,6 +173,7 @@ def _read(octets: bytes, request: wire.Request, length: int | None) -> wire.Repl
         possible = {
             wire.Reply.STATE_LOST: task != "identify",
             wire.Reply.DRIFTED: request.HasField("checksum"),
+            wire.Reply.DECLINED: True,
             wire.Reply.NO_SNAPSHOT: task == "restore",
         }
         if not possible.get(reply.trouble):

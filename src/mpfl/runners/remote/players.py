@@ -4,6 +4,7 @@ import json
 import logging
 import secrets
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,13 +33,17 @@ _log = logging.getLogger(__name__)
 
 
 class RemotePlayers:
-    """Implements `Players` for sites that each host a range of the roster. A round takes one exchange."""
+    """Implements `Players` for sites that each host a range of the roster. A round takes one exchange.
 
-    def __init__(self, server: Server, sites: Sequence[range], transport: Transport) -> None:
+    Without `reports`, the players keep their parts of the result.
+    """
+
+    def __init__(self, server: Server, sites: Sequence[range], transport: Transport, reports: bool = True) -> None:
+        self._reports = reports
         self._server, self._sites, roster = server, sites, server.roster
         self._layouts = Layouts(lambda: (server.channel, server.channel))
         names = [roster.names[site.start : site.stop] for site in sites]
-        self._exchanges = Exchanges(names, transport, lambda: self._downlink(self._replica(), False))
+        self._exchanges = Exchanges(names, transport, self._repair)
         bounds = [*roster.starts.tolist(), roster.dimension]
         self._spans = [slice(bounds[site.start], bounds[site.stop]) for site in sites]
         self.run = secrets.randbits(63)
@@ -55,13 +60,15 @@ class RemotePlayers:
         self._marks, self._uplink = [], None
         lengths = [len(site) * FINGERPRINT.itemsize for site in self._sites]
         replies = self._exchanges.ask(self._to_all(identify=wire.Identify()), lengths)
+        self._identified(replies)
         return np.frombuffer(b"".join(reply.payload for reply in replies), FINGERPRINT)
 
     def open(self, opening: Opening) -> None:
         points = {"start": None if opening.handed_over else opening.start, "reference": opening.reference}
         common = {"first_round": opening.first_round, "stage": opening.stage, "handed_over": opening.handed_over}
         own = [{name: to_bytes(x[span]) for name, x in points.items() if x is not None} for span in self._spans]
-        self._tell([wire.Request(open=wire.Open(**common, **each)) for each in own])  # type: ignore[arg-type]
+        tasks = [wire.Open(**common, **each) for each in own]  # type: ignore[arg-type]
+        self._tell([wire.Request(open=task) for task in self._openings(tasks)])
 
     def announce(self, announcement: Announcement, counted: bool = False) -> None:
         if self._exchanges.downlink is not None:
@@ -74,14 +81,7 @@ class RemotePlayers:
         asked = {"task": question.task, "round": question.round, "size": question.size, "tol": question.tol}
         forms = [""] * len(self._sites) if known else uplink.forms
         requests = [wire.Request(ask=wire.Ask(form=form, **asked)) for form in forms]
-        values: Values = {}
-        self._exchanges.ask(
-            requests if question.task is Task.OPEN else self._checked(requests),
-            uplink.lengths,
-            lambda replies: self._read(uplink, replies, question.round, values),
-            uplink.counted_bytes if question.counted else 0,
-        )
-        return values
+        return self._collect(requests if question.task is Task.OPEN else self._checked(requests), uplink, question)
 
     def report(self) -> Values:
         reports: dict[int, Values] = {}
@@ -96,7 +96,11 @@ class RemotePlayers:
             odd = [] if faults else [site for site, each in reports.items() if each.keys() != reports[0].keys()]
             return faults | dict.fromkeys(odd, "its report has other entries than the first player's")
 
-        self._exchanges.ask(self._checked(self._to_all(report=wire.Report(run=self.run))), None, audit)
+        requests = self._checked(self._to_all(report=wire.Report(run=self.run)))
+        if not self._reports:
+            self._tell(requests)
+            return {}
+        self._exchanges.ask(requests, None, audit)
         return {name: np.concatenate([reports[site][name] for site in sorted(reports)]) for name in reports[0]}
 
     def snapshot(self) -> Snapshot:
@@ -127,10 +131,26 @@ class RemotePlayers:
         for name, count in part(snapshot, "traffic").items():
             self._exchanges.counts[name] = int(count)
 
+    def _identified(self, replies: list[wire.Reply]) -> None:
+        """Take in whatever else the sites said of themselves."""
+
+    def _openings(self, tasks: list[wire.Open]) -> list[wire.Open]:
+        return tasks
+
+    def _collect(self, requests: list[wire.Request], uplink: Uplink, question: Question) -> Values:
+        values: Values = {}
+        audit = partial(self._read, uplink, question.round, values)
+        self._exchanges.ask(requests, uplink.lengths, audit, uplink.counted_bytes if question.counted else 0)
+        return values
+
+    def _repair(self) -> Downlink:
+        """What sets a site right whose replica has drifted."""
+        return self._downlink(self._replica(), False)
+
     def _layout(self, messages: Mapping[str, Message]) -> Uplink:
         return Uplink(messages, self._sites, self._layouts)
 
-    def _read(self, uplink: Uplink, replies: list[wire.Reply], round: int, values: Values) -> dict[int, str]:
+    def _read(self, uplink: Uplink, round: int, values: Values, replies: list[wire.Reply]) -> dict[int, str]:
         """Fill in `values`, and return what is wrong with whose reply."""
         faults, clock = {}, (self._server.seed, self._server.opening.first_round + round)
         for name, pieces in uplink.pieces([reply.payload for reply in replies]).items():

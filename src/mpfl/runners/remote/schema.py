@@ -120,18 +120,20 @@ def _spelt(name: str, message: Message, site: range) -> list[Any]:
     if isinstance(message, Compressed):
         return [name, "compressed"]
     if isinstance(message, Summed):
-        return [name, "summed", _type(message.dtype).name, list(map(int, message.shape)), message.finite]
+        return [name, "summed", _type(message.dtype).name, list(map(int, message.shape)), message.finite, message.scale]
     return [name, "per player", _type(message.dtype).name, _own_lengths(message.lengths, site), message.finite]
 
 
 def read_messages(form: str) -> dict[str, Message]:
     """The inverse of `Uplink.forms`."""
 
-    def message(kind: str, dtype: str = "", sizes: Any = None, finite: bool = True) -> Message:
+    def message(kind: str, dtype: str = "", sizes: Any = None, finite: bool = True, scale: Any = None) -> Message:
         if kind == "compressed":
             return Compressed()
         if kind == "summed":
-            return Summed(tuple(map(int, sizes)), _type(dtype).name, finite)
+            if scale is not None and not 1e-250 < scale < 1e250:
+                raise ValueError(f"{scale} is no scale")
+            return Summed(tuple(map(int, sizes)), _type(dtype).name, finite, scale=scale)
         return PerPlayer(np.array(sizes, int), _type(dtype).name, finite)
 
     try:

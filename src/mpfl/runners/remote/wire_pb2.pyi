@@ -38,30 +38,36 @@ class Request(_message.Message):
     def __init__(self, number: _Optional[int] = ..., downlink: _Optional[bytes] = ..., form: _Optional[str] = ..., checksum: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., identify: _Optional[_Union[Identify, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("number", "payload", "undefined", "trouble", "hello", "form")
+    __slots__ = ("number", "payload", "undefined", "trouble", "hello", "form", "peer", "reason")
     class Trouble(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Reply.Trouble]
         STATE_LOST: _ClassVar[Reply.Trouble]
         DRIFTED: _ClassVar[Reply.Trouble]
         NO_SNAPSHOT: _ClassVar[Reply.Trouble]
+        DECLINED: _ClassVar[Reply.Trouble]
     NONE: Reply.Trouble
     STATE_LOST: Reply.Trouble
     DRIFTED: Reply.Trouble
     NO_SNAPSHOT: Reply.Trouble
+    DECLINED: Reply.Trouble
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     UNDEFINED_FIELD_NUMBER: _ClassVar[int]
     TROUBLE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     number: int
     payload: bytes
     undefined: bool
     trouble: Reply.Trouble
     hello: Hello
     form: str
-    def __init__(self, number: _Optional[int] = ..., payload: _Optional[bytes] = ..., undefined: bool = ..., trouble: _Optional[_Union[Reply.Trouble, str]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., form: _Optional[str] = ...) -> None: ...
+    peer: Peer
+    reason: str
+    def __init__(self, number: _Optional[int] = ..., payload: _Optional[bytes] = ..., undefined: bool = ..., trouble: _Optional[_Union[Reply.Trouble, str]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., form: _Optional[str] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("round", "task", "form", "size", "tol")
@@ -88,18 +94,30 @@ class Identify(_message.Message):
     def __init__(self) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("start", "reference", "first_round", "stage", "handed_over")
+    __slots__ = ("start", "reference", "first_round", "stage", "handed_over", "peers")
     START_FIELD_NUMBER: _ClassVar[int]
     REFERENCE_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROUND_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     HANDED_OVER_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     start: bytes
     reference: bytes
     first_round: int
     stage: _containers.RepeatedScalarFieldContainer[str]
     handed_over: bool
-    def __init__(self, start: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., first_round: _Optional[int] = ..., stage: _Optional[_Iterable[str]] = ..., handed_over: bool = ...) -> None: ...
+    peers: _containers.RepeatedCompositeFieldContainer[Peer]
+    def __init__(self, start: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., first_round: _Optional[int] = ..., stage: _Optional[_Iterable[str]] = ..., handed_over: bool = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
+
+class Peer(_message.Message):
+    __slots__ = ("key", "signature", "certificate")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    signature: bytes
+    certificate: bytes
+    def __init__(self, key: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., certificate: _Optional[bytes] = ...) -> None: ...
 
 class Save(_message.Message):
     __slots__ = ("mark", "keep", "run")
@@ -122,20 +140,22 @@ class Restore(_message.Message):
     def __init__(self, mark: _Optional[int] = ..., state: _Optional[bytes] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "game")
+    __slots__ = ("protocol", "game", "max_rounds")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     GAME_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     game: str
-    def __init__(self, protocol: _Optional[int] = ..., game: _Optional[str] = ...) -> None: ...
+    max_rounds: int
+    def __init__(self, protocol: _Optional[int] = ..., game: _Optional[str] = ..., max_rounds: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("method", "public_seed")
-    METHOD_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("game", "public_seed")
+    GAME_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_SEED_FIELD_NUMBER: _ClassVar[int]
-    method: str
+    game: str
     public_seed: int
-    def __init__(self, method: _Optional[str] = ..., public_seed: _Optional[int] = ...) -> None: ...
+    def __init__(self, game: _Optional[str] = ..., public_seed: _Optional[int] = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ("players",)
@@ -144,11 +164,13 @@ class Waiting(_message.Message):
     def __init__(self, players: _Optional[str] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("status", "rounds", "run")
+    __slots__ = ("status", "run", "header", "payload")
     STATUS_FIELD_NUMBER: _ClassVar[int]
-    ROUNDS_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     status: str
-    rounds: int
     run: int
-    def __init__(self, status: _Optional[str] = ..., rounds: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
+    header: str
+    payload: bytes
+    def __init__(self, status: _Optional[str] = ..., run: _Optional[int] = ..., header: _Optional[str] = ..., payload: _Optional[bytes] = ...) -> None: ...

@@ -4,10 +4,12 @@ import hmac
 import io
 import json
 import logging
+from collections.abc import Collection
 
 import numpy as np
 
-from mpfl.messages.message import Compressed
+from mpfl.errors import MpflError
+from mpfl.messages.message import Announcement, Compressed
 from mpfl.rounds.round import Opening, Question, Task
 from mpfl.rounds.site import Drifted, Site
 from mpfl.runners.remote import wire_pb2 as wire
@@ -26,6 +28,10 @@ from mpfl.storage.archive import Damaged, PlayerStores, read_archive, write_arch
 _log = logging.getLogger(__name__)
 
 
+class Declined(MpflError):
+    """A request that goes beyond what the player has agreed to. The message is sent, so it quotes nothing private."""
+
+
 class Worker:
     """Answers for a site whose players stand next to each other in the roster. Use it with float64 enabled.
 
@@ -33,9 +39,20 @@ class Worker:
         site: The players.
         stores: Where the site keeps its snapshots. Without any, it hands them to the coordinator.
         secret: Keys the fingerprints, so that the coordinator cannot test guesses of the data against them.
+        reports: Whether the coordinator gets the players' report.
+        withheld: The entries of it that stay here even so.
     """
 
-    def __init__(self, site: Site, stores: PlayerStores | None = None, secret: bytes = b"") -> None:
+    def __init__(
+        self,
+        site: Site,
+        stores: PlayerStores | None = None,
+        secret: bytes = b"",
+        *,
+        reports: bool = True,
+        withheld: Collection[str] = (),
+    ) -> None:
+        self._reports, self._withheld = reports, withheld
         self.site, self._stores, self._secret = site, stores, secret
         self._players = range(int(site.indices[0]), int(site.indices[-1]) + 1)
         self._layouts = Layouts(lambda: site.channels)
@@ -43,7 +60,7 @@ class Worker:
         self._opening: Opening | None = None
         self._form: object = []
         """Of the last downlink."""
-        self._uplink = Uplink({}, [range(len(self._players))], self._layouts)
+        self.uplink = Uplink({}, [range(len(self._players))], self._layouts)
         self._sent: dict[str, bytes] = {}
         """The last round's compressed messages, which a downlink may refer to."""
 
@@ -106,18 +123,22 @@ class Worker:
             announcement = read_announcement(self._form, request.downlink, self._players, self._layouts, self._sent)
         except (ProtocolError, ValueError, RecursionError) as error:
             raise ProtocolError(f"the coordinator's announcement is refused: {error}") from None
+        self._announce(announcement)
+
+    def _announce(self, announcement: Announcement) -> None:
         self.site.announce(announcement)
 
     def _ask(self, task: wire.Ask, checksum: int | None) -> wire.Reply:
         if task.task not in list(Task) or self._opening is None:
             raise ProtocolError("the coordinator asked an unknown question")
         if task.form:
-            self._uplink = Uplink(read_messages(task.form), [range(len(self._players))], self._layouts)
-        uplink, question = (
-            self._uplink,
-            Question(Task(task.task), self._uplink.messages, task.round, task.size, task.tol),
-        )
-        values = self.site.ask(question, checksum)
+            self.uplink = Uplink(read_messages(task.form), [range(len(self._players))], self._layouts)
+        question = Question(Task(task.task), self.uplink.messages, task.round, task.size, task.tol)
+        return self._respond(task, question, checksum)
+
+    def _respond(self, task: wire.Ask, question: Question, checksum: int | None) -> wire.Reply:
+        assert self._opening is not None
+        uplink, values = self.uplink, self.site.ask(question, checksum)
         payload, undefined = uplink.pack(values), False
         clock = int(self.site.public_seed), self._opening.first_round + task.round
         for name, pieces in uplink.pieces([payload]).items():
@@ -130,7 +151,8 @@ class Worker:
         report = self.site.report()
         if self._stores is not None:
             self._stores.keep_report(run, report)
-        [(form, payload)] = write_announcement(report, [self._players])
+        sent = {name: entry for name, entry in report.items() if self._reports and name not in self._withheld}
+        [(form, payload)] = write_announcement(sent, [self._players])
         return wire.Reply(form=json.dumps(form), payload=payload)
 
     def _save(self, task: wire.Save) -> wire.Reply:
