@@ -80,9 +80,18 @@ def federate(spec, folder, start):
         process.join(PATIENCE)
         assert process.exitcode == 0, (home / "stderr").read_text()
     printed = json.loads((coordinator / "stdout").read_text())
-    for home, (name, x) in zip(players, printed["x"].items(), strict=True):
-        own = {"name": name, "x": x, "status": "converged", "rounds": printed["rounds"], "converged": True}
-        assert json.loads((home / "stdout").read_text()) == json.loads((home / "out/strategy.json").read_text()) == own
+    assert (printed["x"], printed["check"], mpfl.load_result(coordinator / "out").x) == (None, None, None)
+    assert (coordinator / "out/report.html").exists()
+    printed["x"] = {}
+    for home in players:
+        saved, own = mpfl.load_result(home / "out"), json.loads((home / "stdout").read_text())
+        verdict = {"status": "converged", "rounds": printed["rounds"], "converged": True}
+        assert own == json.loads((home / "out/strategy.json").read_text())
+        assert own == {"name": saved.names[0], "x": saved.x[0].tolist(), **verdict}
+        assert saved.check.passed
+        np.testing.assert_array_equal(saved.multipliers, printed["multipliers"])
+        assert (home / "out/report.html").stat().st_mode & 0o077 == 0
+        printed["x"][own["name"]] = own["x"]
     assert mpfl.load_result(coordinator / "out").rounds == printed["rounds"]
     assert not list(coordinator.glob("credentials/checkpoints/*"))
 

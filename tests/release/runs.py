@@ -67,15 +67,17 @@ def figures(result):
     return {**counts, "x": np.array(result.x).tolist(), "residual": result.history["residual"].tolist()}
 
 
-def federate(game, method, credentials, checkpoints, **settings):
+def federate(game, method, credentials, checkpoints, terms=None, **settings):
     """Run the coordinator here and each player in a thread. Both folders have a folder for each party."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
 
     def own(party):
-        return {"credentials": credentials / party, "checkpoint": checkpoints / party, "timeout": 60}
+        return {"credentials": credentials / party, "checkpoint": checkpoints / party, "timeout": 60, "terms": terms}
 
     with ThreadPoolExecutor() as pool:
-        players = [pool.submit(join, game.roster, each, address, **own(each.name)) for each in game.players]
+        players = [
+            pool.submit(join, game.roster, each, address, method=method, **own(each.name)) for each in game.players
+        ]
         result = serve(game.roster, method, listen=address, throw=False, **own("coordinator"), **settings)
         return result, [player.result() for player in players]

@@ -14,6 +14,7 @@ from mpfl.research.sweep.store import Store
 from mpfl.runners.grpc import Authority, request_certificate
 from tests.release import runs
 from tests.release.runs import END, PAUSE, STORED
+from tests.runners.grpc.federation import pooled
 
 COUNTS = "rounds", "bits_up", "bits_down", "oracle_calls"
 
@@ -118,10 +119,23 @@ def test_a_paused_federation_goes_on_with_its_credentials(name, stored, credenti
     game, method, settings = runs.paused_run(name)
     folder, end = stored / "federation" / name, END if name == "paper" else None
     expected = read(folder.with_suffix(".json"))
-    assert_opened(runs.federate(game, method, credentials, folder, max_rounds=0, **settings)[0], expected["paused"])
-    result, outcomes = runs.federate(game, method, credentials, folder, max_rounds=end, **settings)
-    assert_went_on(result, name, expected)
-    assert all(outcome.status == result.status for outcome in outcomes)
+    terms = {"reveal": True} if name == "paper" else None  # without which Rand-k would draw other positions
+
+    def resumed(rounds):
+        return pooled(*runs.federate(game, method, credentials, folder, terms, max_rounds=rounds, **settings))
+
+    assert_opened(resumed(0), expected["paused"])
+    assert_went_on(resumed(end), name, expected)
+
+
+def test_a_paused_federation_of_a_paper_method_goes_on_under_masks(stored, credentials):
+    game, method, settings = runs.paused_run("paper")
+    folder = stored / "federation" / "paper"
+    result, outcomes = runs.federate(game, method, credentials, folder, max_rounds=600, **settings)
+    assert (result.x, result.rounds) == (None, 600)
+    paused = read(folder.with_suffix(".json"))["paused"]
+    np.testing.assert_array_equal(result.history["residual"][: PAUSE + 1], paused["residual"])
+    np.testing.assert_allclose(pooled(result, outcomes).x, mpfl.solve(game).x, atol=1e-6)
 
 
 def test_a_finished_run_keeps_its_answer(stored):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import mpfl
-from mpfl.local.check import answers
+from mpfl.local.check import Check
 
 
 class Descent(mpfl.Work):
@@ -29,7 +29,7 @@ class Descent(mpfl.Work):
     def propose(self, round):
         hosted = self.hosted
         if "check" in self.held:
-            self.held |= answers(hosted, self.x, self.others(), 0 * self.x, *self.held["check"])
+            self.held |= Check(hosted)(self.x, hosted.grouping.join(self.others()), np.zeros(0), *self.held["check"])
             return {"discontent": (~self.held["content"]).sum()}
         known = zip(hosted.groups, hosted.grouping.split(self.x), self.others(), strict=True)
         gradient = hosted.grouping.join([group.evaluate(x, others)[1] for group, x, others in known])

@@ -24,7 +24,7 @@ FEW = {"tol": None, "max_rounds": 8}
 
 def federated(folder, game, method, **settings):
     players = {name: {"method": method} for name in NAMES}
-    return Federation(folder, game).run(method, players=players, **settings)[0]
+    return Federation(folder, game).run(method, players=players, reveal=True, **settings)[0]
 
 
 @pytest.mark.parametrize("observe", [None, mpfl.Sum(), chain()], ids=["everything", "sum", "neighbours"])

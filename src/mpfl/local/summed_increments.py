@@ -105,6 +105,9 @@ class SummedIncrements(Increments):
         self.oracle_calls = int(sent[0])
         return {"squares": sent[1:4], "total": sent[4:][kept]}
 
+    def replica(self) -> Values:
+        return {"observation": self.state.observation}
+
     def snapshot(self) -> Values:
         return super().snapshot() | {"anchor": self._anchor}
 

@@ -36,7 +36,7 @@ class FixedPoint(NamedTuple):
         if not is_float(message.dtype):
             return FixedPoint(message, 0, 0, 0)
         if message.scale is not None:
-            return FixedPoint(message, 2, math.frexp(message.scale)[1] - 61, not message.finite)
+            return FixedPoint(message, 2, math.frexp(message.scale)[1] - 61, int(not message.finite))
         flags = 0 if message.finite else math.prod(message.shape)
         # Float64 keeps all its digits from 1e-70 to 1e70, and float32 from 1e-32 to its own limit.
         return FixedPoint(message, *((10, -286) if message.dtype == "float64" else (5, -132)), flags)

@@ -21,12 +21,13 @@ from mpfl.runners.grpc.settings import split_address
 from mpfl.runners.planning import plan
 from mpfl.storage.results import load_result, save_result
 from tests.runners.grpc import processes
-from tests.runners.grpc.federation import enrol
+from tests.runners.grpc.federation import enrol, pooled
 from tests.runners.grpc.games import NAMES, chain, trio
 
 SCENARIOS = {
     "default solver, shared constraint": lambda: (trio(mpfl.Sum(), shared=True), None, {"tol": 1e-10}),
     "error feedback": lambda: (trio(), mpfl.c_pearl_sgd(0.02, 5, 4, mpfl.TopK(1)), {"tol": None, "max_rounds": 150}),
+    "masked Rand-k": lambda: (trio(mpfl.Mean()), mpfl.c_pearl_svrg(0.02, 5, 4, mpfl.RandK(2)), {"tol": 1e-6}),
     "C-PEARL-SVRG": lambda: (trio(chain()), mpfl.c_pearl_svrg(0.02, 5, 4, mpfl.RandK(2)), {"tol": 1e-6}),
 }
 FAULTS = ["kill coordinator", "kill player", "cut", "truncate coordinator's", "truncate player's"]
@@ -98,8 +99,10 @@ def _coordinate(scenario, folder, address):
 
 def _play(scenario, folder, address):
     _quietly_to(folder / "log")
-    game = SCENARIOS[scenario]()[0]
-    join(game.roster, game.players[NAMES.index(folder.name)], address, credentials=folder, private_seed=0)
+    game, method, _ = SCENARIOS[scenario]()
+    player = game.players[NAMES.index(folder.name)]
+    outcome = join(game.roster, player, address, credentials=folder, method=method, private_seed=0)
+    save_result(outcome.result, folder / "result")
 
 
 class Drill:
@@ -127,11 +130,15 @@ class Drill:
             self.relay.allow(math.inf)
             while self._keep_all_running():
                 time.sleep(0.02)
+            while not all((self.folder / name / "result/result.npz").exists() for name in NAMES):
+                assert time.monotonic() < self.deadline, f"a player has no result: see the logs in {self.folder}"
+                time.sleep(0.02)
         finally:
             for party in list(self.running):
                 self._kill(party)
             self.relay.close()
-        return load_result(self.folder / COORDINATOR / "result")
+        result, *own = (load_result(self.folder / party / "result") for party in [COORDINATOR, *NAMES])
+        return pooled(result, own)
 
     def _await_moment(self, fault):
         while True:

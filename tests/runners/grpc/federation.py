@@ -47,16 +47,27 @@ class Federation:
         self.authority = Authority.create(folder / "coordinator")
         for name in self.names:
             enrol(self.authority, name, folder / name)
-        self.address, self.over = reserved_address(), False
+        self.address, self.over, self.agreed = reserved_address(), False, {}
 
-    def coordinator(self, method=None, *, timeout=PATIENCE, terms=None, checkpoint_seconds=5.0, **settings):
-        """A later one listens where the first did."""
+    def coordinator(
+        self,
+        method=None,
+        *,
+        timeout=PATIENCE,
+        terms=None,
+        reveal=False,
+        metrics=None,
+        checkpoint_seconds=5.0,
+        **settings,
+    ):
+        """A later one listens where the first did. Players agree to its method and `reveal`, unless told otherwise."""
+        self.agreed = {"method": method, "reveal": reveal}
         job = replace(plan(self.game.roster, method, **settings), checkpoint_seconds=checkpoint_seconds)
-        return Coordinator(job, self.authority, self.address, terms, timeout)
+        return Coordinator(job, self.authority, self.address, terms, timeout, reveal=reveal, metrics=metrics)
 
     def join(self, name, *, tamper=None, game=None, credentials=None, private_seed=0, **options):
         """A player's future outcome. `tamper(member, request)` may answer in place of `member.honest_answer`."""
-        game, federation = game or self.game, self
+        game, federation, options = game or self.game, self, self.agreed | options
 
         class TestedMember(Member):
             honest_answer = Member._answer
@@ -71,8 +82,7 @@ class Federation:
 
         def play():
             player, identity = game.players[game.roster.names.index(name)], Identity(credentials or self.folder / name)
-            folder = identity.folder / "checkpoints"
-            member = TestedMember(game.roster, player, identity, folder, private_seed=private_seed, **options)
+            member = TestedMember(game.roster, player, identity, private_seed=private_seed, **options)
             return member.play(self.address, PATIENCE)
 
         return in_thread(play)
@@ -83,6 +93,11 @@ class Federation:
             outcomes = [self.join(name, **(players or {}).get(name, {})) for name in self.names]
             result = coordinator.run()
         return result, [outcome.result(PATIENCE) for outcome in outcomes]
+
+
+def pooled(result, own_results):
+    """A masked coordinator's result, with the strategies that only the players have."""
+    return replace(result, x=[getattr(each, "result", each).x[0] for each in own_results])
 
 
 def tap(monkeypatch):

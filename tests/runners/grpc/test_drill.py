@@ -5,15 +5,15 @@ import pytest
 
 import mpfl
 from tests.runners.grpc.drill import FAULTS, SCENARIOS, Drill
+from tests.runners.grpc.federation import pooled
 from tests.runners.grpc.games import assert_same_run
 
 
 @pytest.mark.parametrize("scenario", list(SCENARIOS)[:2])
 def test_a_run_with_every_kind_of_fault_ends_as_an_undisturbed_one(scenario, tmp_path, federate):
     game, method, settings = SCENARIOS[scenario]()
-    undisturbed, _ = federate(game).run(method, **settings)
-    assert undisturbed.rounds > 15  # five calms of two rounds at most, and the checkpoints that truncations wait for
-    drill = Drill(scenario, tmp_path / "drill", longest_calm=24)
+    undisturbed = pooled(*federate(game).run(method, **settings))
+    drill = Drill(scenario, tmp_path / "drill", longest_calm=12)
     result = drill.run(FAULTS[::-1])
 
     assert set(drill.inflicted) == set(FAULTS)

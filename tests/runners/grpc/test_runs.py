@@ -1,6 +1,5 @@
 """A federation computes what the local runner does, and sends what it says it sends."""
 
-import json
 import struct
 
 import jax.numpy as jnp
@@ -9,8 +8,6 @@ import optax
 import pytest
 
 import mpfl
-from mpfl.cli.names import METHODS, parse_method
-from mpfl.runners.grpc.methods import agreed_method
 from mpfl.runners.remote import wire_pb2 as wire
 from tests.runners.grpc.federation import PATIENCE, tap
 from tests.runners.grpc.games import NAMES, assert_same_run, chain, trio
@@ -33,7 +30,7 @@ def test_a_federation_matches_the_local_runner_and_its_bits_are_on_the_streams(c
     build, method, settings = CASES[case]
     game, messages = build(), tap(monkeypatch)
     local = mpfl.solve(game, method, **settings)
-    result, outcomes = federate(game).run(method, **settings)
+    result, outcomes = federate(game).run(method, reveal=True, **settings)
 
     assert result.status == local.status
     np.testing.assert_allclose(np.concatenate(result.x), np.concatenate(local.x), atol=1e-6)
@@ -108,7 +105,7 @@ def test_marker_values_reach_no_message_and_no_file_of_the_coordinator(federate,
     ]
     federation, messages = federate(mpfl.Game(players, mpfl.Sum())), tap(monkeypatch)
     home = federation.folder / "coordinator"
-    result, _ = federation.run(checkpoint=home / "checkpoints", checkpoint_seconds=0)
+    result, _ = federation.run(checkpoint=home / "checkpoints", checkpoint_seconds=0, reveal=True)
     mpfl.save_result(result, home / "out")
 
     files = [path for path in home.rglob("*") if path.is_file()]
@@ -137,14 +134,6 @@ def test_a_player_receives_nothing_of_one_whom_it_does_not_observe(federate, mon
     assert [received[0][name] == received[1][name] for name in NAMES] == [True, True, False]
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_every_named_method_crosses_the_wire_as_data(name):
-    settings = {} if name == "auto" else {"step_size": 0.1, "local_steps": 3, "batch_size": 2}
-    settings |= {"compressor": "randk:2"} if name.startswith(("c-", "naive")) else {}
-    method = parse_method(name, **settings, proximal=0.5 if name == "pearl-prox" else None)
-    assert agreed_method(json.dumps(method.describe()), None) == method
-
-
 class Halves(mpfl.Uncompressed):
     dtype: str = "float16"
 
@@ -155,10 +144,8 @@ class Halves(mpfl.Uncompressed):
 def test_a_method_with_code_must_be_given_to_each_player(method, federate):
     federation = federate(trio())
     with federation.coordinator(method, **FEW) as coordinator:
-        with pytest.raises(mpfl.InputError, match="code is never sent"):
-            federation.join("alder").result(PATIENCE)
-        with pytest.raises(mpfl.InputError, match=r"methods differ: local\.kind is 'GradientSteps' at the coordinator"):
-            federation.join("alder", method=mpfl.auto()).result(PATIENCE)
+        with pytest.raises(mpfl.InputError, match=r"method\.local\.kind is 'GradientSteps' at the coordinator"):
+            federation.join("alder", method=None).result(PATIENCE)
         for name in NAMES:
             federation.join(name, method=method)
         assert_same_run(coordinator.run(), mpfl.solve(federation.game, method, **FEW), 1e-6)
