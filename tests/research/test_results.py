@@ -1,12 +1,14 @@
 import csv
 import json
 from collections import namedtuple
+from dataclasses import replace
 
 import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import LinearConstraint
 
 import mpfl
 from mpfl.games import load
@@ -92,8 +94,8 @@ def test_a_damaged_pickled_or_newer_file_is_refused(tmp_path):
     np.savez(path, **arrays | {"x": np.array([{}], dtype=object)})
     with pytest.raises(mpfl.InputError, match="allow_pickle"):
         load_result(tmp_path)
-    np.savez(path, **arrays | {"header": np.array(b'{"version": 2}')})
-    with pytest.raises(mpfl.InputError, match="has version 2"):
+    np.savez(path, **arrays | {"header": np.array(b'{"version": 3}')})
+    with pytest.raises(mpfl.InputError, match="has version 3"):
         load_result(tmp_path)
 
 
@@ -104,3 +106,28 @@ def test_a_saved_result_warm_starts_a_solve(tmp_path):
     warm = mpfl.solve(game, start=load_result(tmp_path))
     assert warm.rounds < cold.rounds / 2
     np.testing.assert_allclose(np.concatenate(warm.x), np.concatenate(cold.x), atol=1e-3)
+
+
+def test_the_total_duals_and_deviations_are_kept_and_strategies_may_be_absent(tmp_path):
+    def player(name, rows):
+        limits = LinearConstraint(np.eye(2)[:rows], ub=0.5)
+        return mpfl.Player(
+            lambda own, others, _: ((own - 2 + others / 4) ** 2).sum(), np.zeros(2), None, None, limits, name
+        )
+
+    players = [player("one", 1), player("two", 2)]
+    result = mpfl.solve(mpfl.Game(players, mpfl.Sum()))
+    mpfl.save_result(result, tmp_path)
+    loaded = mpfl.load_result(tmp_path, like=mpfl.Game(players[::-1], mpfl.Sum()))
+    np.testing.assert_array_equal(loaded.total, result.total)
+    np.testing.assert_equal(loaded.duals, result.duals[::-1])
+    np.testing.assert_equal(loaded.check.deviations, result.check.deviations[::-1])
+    np.testing.assert_array_equal(loaded.check.searched, result.check.searched[::-1])
+    assert list(map(len, loaded.duals)) == [2, 1]
+
+    mpfl.save_result(replace(result, x=None, check=None, duals=None), tmp_path)
+    loaded = mpfl.load_result(tmp_path)
+    assert (loaded.x, loaded.names, (tmp_path / "strategies.csv").exists()) == (None, ["one", "two"], False)
+    np.testing.assert_array_equal(loaded.total, result.total)
+    with pytest.raises(mpfl.InputError, match="holds no strategies"):
+        mpfl.solve(mpfl.Game(players, mpfl.Sum()), start=loaded)
