@@ -20,6 +20,8 @@ from mpfl.errors import InputError
 from mpfl.game.shape import is_numeric
 from mpfl.text import some
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 def is_torch(model: Any) -> bool:
     """Whether `model` is a `torch.nn.Module`. This never imports PyTorch."""
@@ -30,6 +32,8 @@ def to_host(array: Any) -> np.ndarray:
     """A tensor, a JAX array or a random key in one of NumPy's own types, without loss."""
     if hasattr(array, "detach"):
         return (array.float() if array.is_floating_point() and array.itemsize < 4 else array).detach().cpu().numpy()
+    if array.dtype is _FLOAT32:  # most are, and the tests below take longer than a small layer's copy
+        return np.asarray(array)
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         return np.asarray(jax.random.key_data(array))
     narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4

@@ -7,11 +7,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
-from mpfl import randomness
 from mpfl.errors import InputError, PlayerFailed
 from mpfl.game.learner import MOST_PRIVATE_ROUNDS, Learner, Spent, Steps
 from mpfl.game.weights import is_torch
@@ -25,6 +24,7 @@ from mpfl.validation import require_room
 _FEWEST_STEPS, _MOST_STEPS = 10, 200
 _LEARNING_RATE, _BATCH_SIZE = 1e-2, 32
 _FALLING_ROUNDS, _LAST_PACE = 50, 0.1
+_ROWS_DRAWN_AT_ONCE = 8192
 _PRIVATE_STEPS, _PRIVATE_BATCH_SIZE = 4, 64
 
 
@@ -85,8 +85,8 @@ class Training(Work):
                 place += size * exchange.personal
             if self._introducing:
                 self._introducing = False
-                for member in members.values():
-                    member.train(0)
+                with _undone_on_failure(everyone := list(members.values())):
+                    _train(everyone, 0)
         words = announcement.get("increment", np.zeros(0))
         for player, number, spacing, next_spacing in announcement.get("turn", np.zeros(0)).reshape(-1, TURN):
             taking_part = list(members.values()) if player == EVERYONE else [members[int(player)]]
@@ -103,18 +103,19 @@ class Training(Work):
             copies = [member.introduce() for member in self._members.values()]
             return {"copy": np.sum(copies, 0) if exchange.summed else np.concatenate(copies, axis=None)}
         increments, spacings, mean_square = [], [], 0.0
-        for member in self._members.values():
-            if member.has_turn:
-                loss = member.train(round)
-                if loss is not None:
-                    scores[:2] += 1, loss
+        members = [member for member in self._members.values() if member.has_turn]
+        with _undone_on_failure(members):
+            losses = _train(members, round)
+            scores[:2] = len(losses), sum(losses)
+            for member in members:
                 if member.validation is not None:
                     sums = member.validate(round)
                     scores[2:] += member.validation.count, *(sums[name] for name in self._names)
-                words, spacing, own_square = member.increment(round % exchange.count)
-                increments.append(words)
-                spacings.append(spacing)
-                mean_square += own_square
+        for member in members:
+            words, spacing, own_square = member.increment(round % exchange.count)
+            increments.append(words)
+            spacings.append(spacing)
+            mean_square += own_square
         self.oracle_calls = sum(member.take_calls() for member in self._members.values())
         if not exchange.summed:
             return {
@@ -235,33 +236,30 @@ class _Member:
             self.view[number] += change
             self._read_view(number)
 
-    def train(self, round: int) -> float | None:
-        """A round's local steps. Returns their mean loss, unless that is private. A failure changes no weight."""
-        trainer, undo, loss = self.trainer, self.trainer.keep(), None
-        try:
-            with self._blaming():
-                trainer.observe(self._others)
-                if self._has_default_optimizer:
-                    trainer.set_pace(self._pace())
-                if self._account is None:
-                    loss = trainer.train(self.samples, self._rows(), self._seed(round))
-                else:
-                    self._train_privately(round)
-                self._shared = self.shared()
-                whole = trainer.weights.shared == trainer.weights.trained
-                weights = self._shared if whole else trainer.flat(trainer.weights.trained)
-                if not (math.isfinite(loss or 0.0) and math.isfinite(weights @ weights)):
-                    raise PlayerFailed(
-                        self.name,
-                        f"its loss or its weights became NaN or infinite in round {round + 1}. "
-                        "Look for such values in its data, or try a smaller learning rate",
-                    )
-        except BaseException:
-            undo()
-            raise
+    def train(self, round: int) -> SupportsFloat | None:
+        """Start a round's local steps. Returns their mean loss, unless that is private."""
+        with self._blaming():
+            self.trainer.observe(self._others)
+            if self._has_default_optimizer:
+                self.trainer.set_pace(self._pace())
+            if self._account is None:
+                return self.trainer.train(self.samples, self._rows(), self._seed(round))
+            self._train_privately(round)
+            return None
+
+    def finish(self, round: int, loss: SupportsFloat | None) -> None:
+        """Wait for the steps, and look at what they did."""
+        with self._blaming():
+            weights, self._shared = self.trainer.weights, self.shared()
+            trained = self._shared if weights.shared == weights.trained else self.trainer.flat(weights.trained)
+            if not (math.isfinite(0 if loss is None else loss) and math.isfinite(trained @ trained)):
+                raise PlayerFailed(
+                    self.name,
+                    f"its loss or its weights became NaN or infinite in round {round + 1}. "
+                    "Look for such values in its data, or try a smaller learning rate",
+                )
         self._samples_seen += self._steps * self._batch_size
         self._calls += self._steps * self._batch_size
-        return loss
 
     def validate(self, round: int) -> dict[str, float]:
         assert self.validation is not None
@@ -314,23 +312,19 @@ class _Member:
     def _rows(self) -> np.ndarray:
         """The next batches of a stream that runs through the samples in a new order each time."""
         count, position = self.samples.count, self._samples_seen
-        end, pieces = position + self._steps * self._batch_size, []
+        epochs, end, pieces = -(-_ROWS_DRAWN_AT_ONCE // count), position + self._steps * self._batch_size, []
         while position < end:
-            epoch, first = divmod(position, count)
-            if self._order[0] != epoch:
-                seed = [int(self._hosted.private_seed), self.index, self._hosted.first_round, epoch]
-                self._order = epoch, np.random.default_rng(seed).permutation(count)
+            block, first = divmod(position, epochs * count)
+            if self._order[0] != block:
+                random = np.random.default_rng([self._seed(0), block])
+                self._order = block, random.permuted(np.tile(np.arange(count), (epochs, 1)), axis=1).ravel()
             pieces.append(self._order[1][first : first + end - position])
             position += len(pieces[-1])
         return np.concatenate(pieces).reshape(self._steps, self._batch_size)
 
     def _seed(self, round: int) -> int:
-        hosted = self._hosted
-        return int(
-            randomness.derive(hosted.private_seed, randomness.Purpose.BATCHES, self.index, hosted.first_round + round)[
-                0
-            ]
-        )
+        origin = int(self._hosted.private_seed), self.index, self._hosted.first_round + int(round)
+        return int.from_bytes(hashlib.sha256(repr(origin).encode()).digest()[:8])
 
     def _train_privately(self, round: int) -> None:
         from mpfl.local.privacy import BudgetSpent
@@ -362,6 +356,25 @@ class _Member:
             raise InputError(f"player {self.name!r}: {error}") from error.__cause__
         except Exception as error:
             raise PlayerFailed.by(self.name, "its code", error) from error
+
+
+def _train(members: list[_Member], round: int) -> list[float]:
+    """All are started before any is waited for, since JAX computes in the background. Returns the public losses."""
+    losses = [member.train(round) for member in members]
+    for member, loss in zip(members, losses, strict=True):
+        member.finish(round, loss)
+    return [float(loss) for loss in losses if loss is not None]
+
+
+@contextmanager
+def _undone_on_failure(members: list[_Member]) -> Iterator[None]:
+    undoings = [member.trainer.keep() for member in members]
+    try:
+        yield
+    except BaseException:
+        for undo in undoings:
+            undo()
+        raise
 
 
 def _trainer(learner: Learner, aggregated: bool, optimizer: Any, rate: float, compiled: dict[Hashable, Any]) -> Trainer:

@@ -72,7 +72,7 @@ class Grid:
 
     def spacing(self, mean_square: float) -> np.float32:
         """About the spacing that rounds normal numbers of this mean square with the least error."""
-        return np.float32(math.sqrt(2.3 * math.log(2 * self.levels + 1) * mean_square) / self.levels)
+        return np.float32(math.sqrt((1.5 + 2.4 * math.log(self.levels)) * mean_square) / self.levels)
 
     def round(self, values: np.ndarray, spacing: np.float32) -> np.ndarray:
         """The nearest levels, as float32."""

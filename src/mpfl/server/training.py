@@ -20,8 +20,6 @@ from mpfl.server.strategy import ServerStrategy, Setting
 from mpfl.status import Status
 from mpfl.validation import MOST_BATCH, MOST_LOCAL_STEPS, require_count, require_positive
 
-_HEADROOM = 1.5
-"""On the learners' mean square in the last round, since they differ and the next round's may be larger."""
 _RESERVED = {"round", "bits", "bits_up", "bits_down", "oracle_calls", "residual", "error", "squared_distance", "loss"}
 _MOST_EXTRAPOLATION = 0.6
 
@@ -202,7 +200,7 @@ class Train(ServerStrategy):
                 change = exchange.up.unpack(received["increment"], len(copies)) * state["spacing"]
                 copies += change
                 state["trend"][state["round"] % exchange.count] = change
-            state["spacing"] = np.array(exchange.up.spacing(_HEADROOM * received["mean_square"] / exchange.active))
+            state["spacing"] = np.array(exchange.up.spacing(received["mean_square"] / exchange.active))
             return
         words = received["increment"]
         for player, spacing in zip(np.flatnonzero(self.participants(state)), received["spacing"], strict=True):

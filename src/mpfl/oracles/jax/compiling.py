@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
+import numpy as np
 
 from mpfl.arrays import Array, PyTree
 from mpfl.oracles.jax.callbacks import equations_in, keeping_64_bits
@@ -32,7 +33,7 @@ class Compiled:
         self._routine = trace(flat, forms)
         constants = self._routine.constants
         self._arrays = [each for each in constants if not isinstance(each, Literal)]
-        self._call = _jitted(
+        self._call, self._loop = _jitted(
             self._routine.program, tuple(each if isinstance(each, Literal) else None for each in constants)
         )
 
@@ -48,20 +49,26 @@ class Compiled:
             steps = [*program.steps, *equations_in(tuple(tuple(step.params.values()) for step in program.steps))]
         return any(step.primitive.name == "conv_general_dilated" for step in steps)
 
-    def repeatedly(self, state: PyTree, fixed: PyTree, batches: PyTree, count: Array) -> PyTree:
+    def repeatedly(self, state: PyTree, fixed: PyTree, batches: PyTree, count: int) -> PyTree:
         """For a function (state, fixed, batch) → state: the state after the first `count` of these batches."""
-
-        def step(number: Array, state: PyTree) -> PyTree:
-            batch = jax.tree.map(lambda column: column[number], batches)
-            return self._structure.unflatten(self._routine(*jax.tree.leaves((state, fixed, batch))))
-
-        return jax.lax.fori_loop(0, count, step, state)
+        leaves = map(jax.tree.leaves, (state, fixed, batches))
+        return self._structure.unflatten(self._loop(self._arrays, *leaves, np.int32(count)))
 
 
 @lru_cache(maxsize=64)
-def _jitted(program: Program | Plain, literals: tuple[Literal | None, ...]) -> Callable[..., list[Array]]:
+def _jitted(program: Program | Plain, literals: tuple[Literal | None, ...]) -> tuple[Any, Any]:
+    """One call, and a loop of calls."""
+
     def run(arrays: list[Array], arguments: list[Array]) -> list[Array]:
         given = iter(arrays)
         return program.run(arguments, [next(given) if each is None else unwrap(each) for each in literals])
 
-    return jax.jit(keeping_64_bits(run) if program.calls_back else run)
+    def loop(arrays: list[Array], state: list[Array], fixed: list[Array], batches: list[Array], count: Array) -> Any:
+        def step(number: Array, state: list[Array]) -> list[Array]:
+            return run(arrays, [*state, *fixed, *(column[number] for column in batches)])
+
+        return jax.lax.fori_loop(0, count, step, state)
+
+    if program.calls_back:
+        return jax.jit(keeping_64_bits(run)), jax.jit(keeping_64_bits(loop))
+    return jax.jit(run), jax.jit(loop)

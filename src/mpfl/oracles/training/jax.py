@@ -1,5 +1,6 @@
 """Local training of a JAX model with an Optax optimiser."""
 
+import math
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
@@ -19,7 +20,7 @@ from mpfl.oracles.jax.compiling import Compiled
 from mpfl.oracles.training.samples import Samples
 from mpfl.oracles.training.trainer import VALIDATION_LOSS, PrivateStep, Trainer, scalar
 
-_STEPS_IN_A_CALL = 10
+_MOST_STEPS_IN_A_CALL, _BYTES_IN_A_CALL = 32, 2**22
 _MOST_GRADIENT_VALUES = 2**23
 _VALIDATION_RATIO = 8
 
@@ -29,7 +30,7 @@ class _State(NamedTuple):
     optimizer: list[Array]
     steps: Array
     """Of this round."""
-    total: Array
+    mean: Array
     """Of those steps' losses."""
 
 
@@ -72,6 +73,8 @@ class JaxTrainer(Trainer):
             tuple(map(tuple, (weights.changing, weights.shared))),
         )
         self._compiled: dict[Hashable, Any] = compiled.setdefault(form, {})
+        self._stepper: tuple[Compiled, int] | None = None
+        """The compiled step, and how many to take in one call."""
         with jax.enable_x64(self.wide):
             arrays = jax.device_put(weights.arrays)
             parameters = weights.only(weights.trained, [arrays[place] for place in weights.trained])
@@ -82,28 +85,34 @@ class JaxTrainer(Trainer):
             )
             self._fixed = _Fixed([arrays[place] for place in self._frozen], None, None, np.float32(1))
 
-    @_in_own_precision
     def observe(self, others: np.ndarray) -> None:
-        self._fixed = self._fixed._replace(others=jax.device_put(others.copy()))
+        [own] = _room(1, others.shape, np.float32)
+        own[:] = others
+        self._fixed = self._fixed._replace(others=own)
 
     def set_pace(self, factor: float) -> None:
         self._fixed = self._fixed._replace(pace=np.float32(factor))
 
     @_in_own_precision
-    def train(self, samples: Samples, rows: np.ndarray, seed: int) -> float:
-        state, fixed = self._state._replace(steps=np.int32(0), total=np.float32(0)), self._seeded(seed)
-        step = self._compile(self._step, state, fixed, self._example(samples, rows.shape[1]))
-        if step.convolves:  # XLA runs a convolution at less than half the speed inside a loop
+    def train(self, samples: Samples, rows: np.ndarray, seed: int) -> Array:
+        state, fixed = self._state._replace(steps=np.int32(0), mean=np.float32(0)), self._seeded(seed)
+        if self._stepper is None:
+            example = self._example(samples, rows.shape[1])
+            size = sum(column.nbytes for column in jax.tree.leaves(example))
+            in_a_call = int(np.clip(_BYTES_IN_A_CALL // size, 1, _MOST_STEPS_IN_A_CALL))
+            self._stepper = self._compile(self._step, state, fixed, example), in_a_call
+        step, in_a_call = self._stepper
+        if step.convolves or in_a_call == 1:  # XLA runs a convolution at less than half the speed inside a loop
+            fixed = jax.device_put(fixed)
             for batch in rows:
                 state = step(state, fixed, _take(samples, batch))
         else:
-            for first in range(0, len(rows), _STEPS_IN_A_CALL):
-                chosen = rows[first : first + _STEPS_IN_A_CALL]
-                batches = jax.tree.map(partial(_as_steps, len(chosen)), _take(samples, chosen.ravel()))
-                arguments = state, fixed, batches, np.int32(len(chosen))
-                state = self._compile(step.repeatedly, *arguments)(*arguments)
+            for first in range(0, len(rows), in_a_call):
+                chosen = rows[first : first + in_a_call]
+                batches = samples.take_steps(chosen, partial(_room, in_a_call))
+                state = step.repeatedly(state, fixed, batches, len(chosen))
         self._state = state
-        return float(state.total) / len(rows)
+        return state.mean
 
     @_in_own_precision
     def train_privately(self, samples: Samples, step: PrivateStep, seed: int) -> None:
@@ -226,7 +235,8 @@ class JaxTrainer(Trainer):
         state = self._update(
             state, gradient, fixed.pace, value=value, value_fn=lambda tree: loss(jax.tree.leaves(tree))[0]
         )
-        return self._with(state, changed)._replace(steps=state.steps + 1, total=state.total + value.astype(np.float32))
+        mean = (state.steps * state.mean + value).astype(np.float32) / (state.steps + 1).astype(np.float32)
+        return self._with(state, changed)._replace(steps=state.steps + 1, mean=mean)
 
     def _update(self, state: _State, gradient: list[Array], pace: Array, **extras: Any) -> _State:
         weights, arrays = self.weights, dict(zip(self.weights.changing, state.changing, strict=True))
@@ -304,14 +314,13 @@ def _take(samples: Samples, rows: np.ndarray) -> PyTree:
     return jax.tree.map(convert, samples.take(rows))
 
 
-def _as_steps(steps: int, column: np.ndarray) -> np.ndarray:
-    """With a leading axis of steps, padded to the one length that is compiled."""
-    column = column.reshape(steps, -1, *column.shape[1:])
-    if steps == _STEPS_IN_A_CALL:
-        return column
-    padded = np.empty((_STEPS_IN_A_CALL, *column.shape[1:]), column.dtype)
-    padded[:steps] = column
-    return padded
+def _room(steps: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """For so many `steps`, at an address from which JAX on a CPU reads without copying."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    size = steps * math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    first = -memory.__array_interface__["data"][0] % 64
+    return memory[first : first + size].view(dtype).reshape(steps, *shape)
 
 
 def _key(fixed: _Fixed, number: Array) -> Array:

@@ -2,6 +2,8 @@
 
 import sys
 import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -40,6 +42,22 @@ class Samples:
         if self._dataset is None:
             return self._structure.unflatten([column[rows] for column in self._columns])
         return self._collate([self._dataset[row] for row in rows.tolist()])
+
+    def take_steps(self, rows: np.ndarray, room: Callable[[tuple[int, ...], Any], np.ndarray]) -> PyTree:
+        """A batch for each row of `rows`, at the start of the NumPy arrays that `room(batch's shape, dtype)` makes."""
+
+        def gather(column: Any, rows: np.ndarray) -> np.ndarray:
+            column = column if isinstance(column, np.ndarray) else to_host(column)
+            batches = room((rows.shape[1], *column.shape[1:]), column.dtype)
+            if batches.dtype == column.dtype and column.flags.c_contiguous:  # else `take` would copy the column
+                column.take(rows, 0, batches[: len(rows)], "clip")
+            else:
+                batches[: len(rows)] = column[rows]
+            return batches
+
+        if self._dataset is None and all(isinstance(column, np.ndarray) for column in self._columns):
+            return self._structure.unflatten([gather(column, rows) for column in self._columns])
+        return jax.tree.map(partial(gather, rows=np.arange(rows.size).reshape(rows.shape)), self.take(rows.ravel()))
 
     def checksum(self) -> int:
         """Of the length and, for arrays, of rows spread over it. A `Dataset` may draw its samples at random."""

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -44,8 +44,8 @@ class Trainer(ABC):
         """Scale the optimiser's learning rate by this, for the steps that follow."""
 
     @abstractmethod
-    def train(self, samples: Samples, rows: np.ndarray, seed: int) -> float:
-        """Take a step on each row of `rows`, and return the mean loss."""
+    def train(self, samples: Samples, rows: np.ndarray, seed: int) -> SupportsFloat:
+        """Take a step on each row of `rows`, and return the mean loss. The work may go on in the background."""
 
     @abstractmethod
     def train_privately(self, samples: Samples, step: PrivateStep, seed: int) -> None:

@@ -1,0 +1,99 @@
+"""`train` on MNIST against Ditto, plain loops and Opacus: `python -m benchmarks.learning [accuracy|time|privacy]`."""
+
+import sys
+import time
+import warnings
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import torch
+
+import mpfl
+from benchmarks import digits
+from benchmarks.digits import ROUNDS, accuracy, clients, game, in_jax, in_torch
+from benchmarks.harness import Target, best_seconds, report
+
+SEEDS, KINDS = (0, 1, 2), ("MLP", "CNN")
+RIVALS_RATES = 0.05, 0.1, 0.2
+"""Of SGD in Ditto, FedAvg and training alone. Each is credited with its best."""
+EPSILON, DELTA = 8.0, 1e-5
+TIMED_ROUNDS = 50
+
+solve = partial(mpfl.solve, progress=False)
+cpu_seconds = partial(best_seconds, clock=time.process_time)
+
+
+def accuracies(kind):
+    ours, savings, rivals = [], [], {rate: [] for rate in RIVALS_RATES}
+    for seed in SEEDS:
+        model, parties = in_jax(kind, seed), clients(seed)
+        played = game(model, parties)
+        result = solve(played, seed=seed)
+        ours.append(accuracy(result.x, parties))
+        savings.append(ROUNDS * 64 * played.roster.dimension / (result.bits_up + result.bits_down))
+        for rate, found in rivals.items():
+            loop = digits.JaxLoop(model, optax.sgd(rate))
+            models = *digits.ditto(loop, parties, seed), digits.jax_rounds(loop, parties, ROUNDS, pull=0.0)
+            found.append([accuracy(each, parties) for each in models])
+    own, best = 100 * np.mean(ours), 100 * np.mean(list(rivals.values()), axis=1).max(0)
+    for name, theirs, least in zip(("Ditto", "FedAvg", "training alone"), best, (-0.5, 0, 0), strict=True):
+        yield Target(f"{kind}: points over {name}", own - theirs, at_least=least, detail=f"{own:.2f}%, {theirs:.2f}%")
+    yield Target(f"{kind}: times fewer bits than Ditto", min(savings), at_least=30, detail="masks add none")
+
+
+def times():
+    parties = clients(0)
+    for kind in KINDS:
+        rounds = TIMED_ROUNDS if kind == "MLP" else TIMED_ROUNDS // 5
+        models = {"JAX": in_jax(kind, 0), "PyTorch": in_torch(kind, 0)}
+        loop = digits.JaxLoop(models["JAX"], optax.adam(1e-2))
+        plain = {"JAX": partial(digits.jax_rounds, loop), "PyTorch": partial(digits.torch_rounds, models["PyTorch"])}
+        for framework, model in models.items():
+            ours = cpu_seconds(partial(solve, game(model, parties), max_rounds=rounds))
+            theirs = cpu_seconds(partial(plain[framework], parties, rounds))
+            detail = f"{ours:.2f} s, {theirs:.2f} s"
+            yield Target(f"{kind} in {framework}: time over a plain loop", ours / theirs, at_most=1.2, detail=detail)
+
+    def fresh(equal):
+        """With validation, and with compiling, which is where sizes could cost."""
+        jax_model = in_jax("MLP", 0)
+        learners = [mpfl.Learner(digits.loss, jax_model, a, validation=b) for a, b in clients(0, 50, equal)]
+        jax.clear_caches()
+        return cpu_seconds(lambda: solve(mpfl.Game(learners, mpfl.Mean()), max_rounds=10), 1)
+
+    equal, unequal = fresh(True), fresh(False)
+    yield Target("50 unequal clients over equal", unequal / equal, at_most=1.5, detail=f"{unequal:.2f} s, {equal:.2f} s")
+
+
+def privacy():
+    from opacus.accountants import PRVAccountant
+
+    ours, theirs, gaps = [], {0.25: [], 0.5: [], 1.0: []}, []
+    for seed in SEEDS:
+        parties, model = clients(seed), in_torch("MLP", seed)
+        result = solve(game(in_jax("MLP", seed), parties, privacy=mpfl.Privacy(EPSILON, DELTA, secret=seed)), seed=seed)
+        ours.append(accuracy(result.x, parties))
+        for spent in result.privacy.values():
+            accountant = PRVAccountant()
+            accountant.history = [(steps.noise, steps.sampling_rate, steps.count) for steps in spent.steps]
+            gaps.append(abs(accountant.get_epsilon(DELTA) - spent.epsilon))
+        for rate, found in theirs.items():
+            models = [digits.alone_under_opacus(model, data, EPSILON, DELTA, rate) for data, _ in parties]
+            found.append(accuracy(models, parties))
+    own, best = 100 * np.mean(ours), 100 * max(map(np.mean, theirs.values()))
+    yield Target("ε = 8: points over Opacus alone", own - best, at_least=0, detail=f"{own:.2f}%, {best:.2f}%")
+    yield Target("ε = 8: largest gap between the accountants", max(gaps), at_most=0.05, detail="Opacus adds 0.01")
+
+
+PARTS = {
+    "accuracy": lambda: [target for kind in KINDS for target in accuracies(kind)],
+    "time": times,
+    "privacy": privacy,
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # threads that wait would count as CPU time
+    sys.exit(report("Learning", [target for part in sys.argv[1:] or PARTS for target in PARTS[part]()]))
