@@ -64,7 +64,9 @@ def times():
         return cpu_seconds(lambda: solve(mpfl.Game(learners, mpfl.Mean()), max_rounds=10), 1)
 
     equal, unequal = fresh(True), fresh(False)
-    yield Target("50 unequal clients over equal", unequal / equal, at_most=1.5, detail=f"{unequal:.2f} s, {equal:.2f} s")
+    yield Target(
+        "50 unequal clients over equal", unequal / equal, at_most=1.5, detail=f"{unequal:.2f} s, {equal:.2f} s"
+    )
 
 
 def privacy():

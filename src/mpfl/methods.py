@@ -49,7 +49,7 @@ def train(
     Args:
         optimizer: An Optax optimiser, or for PyTorch a function from parameters to an optimiser. Each learner keeps its
             state from round to round. The default is Adam.
-        learning_rate: The default optimiser's, 0.01 unless given. It falls to a tenth over the first 50 rounds.
+        learning_rate: The default optimiser's, 0.01 or with privacy 0.04. It falls to a tenth in 50 rounds.
         local_steps: The steps in a round: one number, or one for each player, in order or by name. By default a pass
             over the learner's data, but from 10 to 200; with privacy, 4.
         batch_size: By default 32; with privacy, 64 on average.

@@ -25,7 +25,7 @@ _FEWEST_STEPS, _MOST_STEPS = 10, 200
 _LEARNING_RATE, _BATCH_SIZE = 1e-2, 32
 _FALLING_ROUNDS, _LAST_PACE = 50, 0.1
 _ROWS_DRAWN_AT_ONCE = 8192
-_PRIVATE_STEPS, _PRIVATE_BATCH_SIZE = 4, 64
+_PRIVATE_STEPS, _PRIVATE_LEARNING_RATE, _PRIVATE_BATCH_SIZE = 4, 4e-2, 64
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class _Member:
                 _PRIVATE_STEPS if private else epoch
             )
             require_room("a round's batches", self._steps * self._batch_size)
-            rate = settings.learning_rate or _LEARNING_RATE
+            rate = settings.learning_rate or (_PRIVATE_LEARNING_RATE if private else _LEARNING_RATE)
             optimizer = settings.optimizer if learner.optimizer is None else learner.optimizer
             self._has_default_optimizer = optimizer is None
             self.trainer = _trainer(learner, exchange.aggregated, optimizer, rate, compiled)
