@@ -65,7 +65,7 @@ def times():
 
     equal, unequal = fresh(True), fresh(False)
     yield Target(
-        "50 unequal clients over equal", unequal / equal, at_most=1.5, detail=f"{unequal:.2f} s, {equal:.2f} s"
+        "50 clients: unequal over equal", unequal / equal, at_most=1.5, detail=f"{unequal:.2f} s, {equal:.2f} s"
     )
 
 

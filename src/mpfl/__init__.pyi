@@ -50,6 +50,7 @@ from .methods import pearl_sgd as pearl_sgd
 from .methods import pearl_svrg as pearl_svrg
 from .methods import strategy_pearl_sgd as strategy_pearl_sgd
 from .methods import train as train
+from .oracles.black_box import BlackBox as BlackBox
 from .oracles.numpy import Oracle as Oracle
 from .report.page import write_report as write_report
 from .research import plots as plots

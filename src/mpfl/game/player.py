@@ -19,7 +19,8 @@ class Player:
     """A player's loss, start and private knowledge. Only its name and the shapes are public.
 
     Args:
-        loss: `loss(own, others, sample, **params)`, one sample's loss as a scalar, in plain JAX; or an `Oracle`.
+        loss: `loss(own, others, sample, **params)`, one sample's loss as a scalar, in plain JAX; or an `Oracle`, or a
+            `BlackBox`.
         x0: The starting strategy: an array or any pytree.
         data: A pytree of arrays with samples along axis 0, a function `key -> sample`, a `Loader`, or `None`, for
             which `sample` is `None`. Give NumPy arrays: those made with `jax.numpy` are float32 already.

@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,9 @@ import numpy as np
 from mpfl.arrays import PyTree
 from mpfl.errors import PlayerFailed
 from mpfl.game.shape import Shape, flatten, holds_numbers
+from mpfl.oracles.differences import jacobian, scales, straddle
 
-_DIFFERENCE_STEP = np.finfo(np.float64).eps ** (1 / 3)
+_DIFFERENCE_STEP = 1e-4
 
 
 class Oracle(ABC):
@@ -41,11 +42,13 @@ class FlatOracle:
     """One player's oracle on flat vectors, with its answers checked. Whatever goes wrong is a `PlayerFailed`."""
 
     name: str
-    oracle: Oracle
+    oracle: Any
     shapes: tuple[Shape, Shape]
     data: PyTree
     samples: int
     params: dict[str, Any]
+    bounds: tuple[np.ndarray, np.ndarray]
+    """Of the player's set. Differences stay within them."""
 
     @property
     def has_second_derivatives(self) -> bool:
@@ -56,16 +59,14 @@ class FlatOracle:
         shape = self.shapes[0]
         with self._blaming("value_and_gradient"):
             value, gradient = self.oracle.value_and_gradient(*self._arguments(x, others, rows), **self.params)
-            if np.size(value) != 1:
-                raise ValueError(f"the value must be a scalar, but has shape {np.shape(value)}")
-            return float(np.reshape(value, ())), shape.read(gradient, "the gradient")
+            return self._scalar(value), shape.read(gradient, "the gradient")
 
     def second_derivatives(
         self, x: np.ndarray, others: np.ndarray, rows: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The gradient's Jacobians in `x` and in `others`: the oracle's own, or else central differences."""
         if not self.has_second_derivatives:
-            return self._differences(x, others, rows)
+            return self._differences(lambda x, others: self.evaluate(x, others, rows)[1], x, others)
         with self._blaming("second_derivatives"):
             given = self.oracle.second_derivatives(*self._arguments(x, others, rows), **self.params)
             own, seen = (np.asarray(each.toarray() if hasattr(each, "toarray") else each, float) for each in given)
@@ -73,6 +74,10 @@ class FlatOracle:
                 if matrix.shape != expected and (min(expected) > 1 or matrix.size != np.prod(expected)):
                     raise ValueError(f"a Jacobian has shape {matrix.shape}, and not {expected}")
             return own.reshape(len(x), len(x)), seen.reshape(len(x), len(others))
+
+    def squared_resolution(self, x: np.ndarray) -> float:
+        """How far from `x`, squared, a best response could lie unseen in the noise of the gradient."""
+        return 0.0
 
     def checksum(self) -> int:
         """Of the oracle's class, the data and the params. The oracle's own attributes may change as it works."""
@@ -84,14 +89,27 @@ class FlatOracle:
         # Copies, which the oracle may write to.
         return self.shapes[0].unravel(np.array(x)), self.shapes[1].unravel(np.array(others)), batch
 
-    def _differences(self, x: np.ndarray, others: np.ndarray, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        point = np.concatenate([x, others])
-        jacobian = np.empty((len(x), len(point)))
-        for place, step in enumerate(_DIFFERENCE_STEP * np.maximum(np.abs(point), 1.0)):
-            move = step * (np.arange(len(point)) == place)
-            ahead, behind = (self.evaluate(y[: len(x)], y[len(x) :], rows)[1] for y in (point + move, point - move))
-            jacobian[:, place] = (ahead - behind) / (2 * step)
-        return jacobian[:, : len(x)], jacobian[:, len(x) :]
+    def _differences(
+        self,
+        gradient: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        x: np.ndarray,
+        others: np.ndarray,
+        share: float = _DIFFERENCE_STEP,
+        ends: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The Jacobians of `gradient`, with steps of this `share` of each variable's scale, or to these `ends` in `x`."""
+        ends = straddle(x, share * scales(x, *self.bounds), *self.bounds) if ends is None else ends
+        # The others keep their signs, since a loss may be undefined beyond zero.
+        signs = np.where(others < 0, -np.inf, 0.0), np.where(others < 0, 0.0, np.inf)
+        seen = jacobian(lambda z: gradient(x, z), others, straddle(others, share * scales(others, *signs), *signs))
+        return jacobian(lambda y: gradient(y, others), x, ends), seen.reshape(len(x), len(others))
+
+    @staticmethod
+    def _scalar(value: Any) -> float:
+        if not isinstance(value, float) and (value is None or np.size(value) != 1):
+            found = "is None" if value is None else f"has shape {np.shape(value)}"
+            raise TypeError(f"the value must be a scalar, but {found}")
+        return float(value if isinstance(value, float) else np.asarray(value).item())
 
     @contextmanager
     def _blaming(self, method: str) -> Iterator[None]:

@@ -98,6 +98,7 @@ class Train(ServerStrategy):
             "views": np.zeros((exchange.count, exchange.view_widths[:views].sum()), np.float32),
             "turns": np.zeros(views, np.int64),
             "spacing": np.array(0, np.float32),
+            "mean_squares": np.zeros(exchange.count),
             "scores": np.full(1 + len(names), np.nan),
             "records": np.full((5, len(names)), np.nan),
         }
@@ -193,14 +194,17 @@ class Train(ServerStrategy):
         )
 
     def _add(self, state: Values, received: Values) -> None:
-        exchange = self._exchange
-        copies = state["copies"][state["round"] % exchange.count]
+        exchange, number = self._exchange, state["round"] % self._exchange.count
+        copies = state["copies"][number]
         if exchange.summed:
             if state["spacing"]:
                 change = exchange.up.unpack(received["increment"], len(copies)) * state["spacing"]
                 copies += change
-                state["trend"][state["round"] % exchange.count] = change
-            state["spacing"] = np.array(exchange.up.spacing(received["mean_square"] / exchange.active))
+                state["trend"][number] = change
+            # The next slice lacks about as much as this one did, unless it lacked more when it was last sent.
+            state["mean_squares"][number] = received["mean_square"] / exchange.active
+            expected = state["mean_squares"][[number, (number + 1) % exchange.count]].max()
+            state["spacing"] = np.array(exchange.up.spacing(expected))
             return
         words = received["increment"]
         for player, spacing in zip(np.flatnonzero(self.participants(state)), received["spacing"], strict=True):

@@ -70,6 +70,13 @@ class Group:
             return self.loss.program.each("second_derivatives", self.index, x, others)
         return to_numpy(_second_derivatives(self, x, others))
 
+    def squared_resolution(self, x: np.ndarray) -> float:
+        """How far from `x`, squared, the members' best responses could lie unseen in the noise of black boxes."""
+        if not isinstance(program := self.loss.program, Hosted):
+            return 0.0
+        oracles = (program.oracles[index] for index in np.asarray(self.index).tolist())
+        return sum(oracle.squared_resolution(own) for oracle, own in zip(oracles, x, strict=True))
+
     def raise_failure(self) -> None:
         """Raise what a member's oracle raised inside compiled code, which was handed NaN instead."""
         if isinstance(self.loss.program, Hosted):

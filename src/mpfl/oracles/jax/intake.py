@@ -17,6 +17,7 @@ from mpfl.game.learner import Learner
 from mpfl.game.player import Loader, Player
 from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape, flatten, holds_numbers
+from mpfl.oracles.black_box import BlackBox, FlatBlackBox
 from mpfl.oracles.jax.derivatives import gradient_of
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.hosted import Hosted
@@ -53,14 +54,17 @@ class Intake:
             sample = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in table]
         if not isinstance(player.params, Mapping | None):
             raise InputError(f"its params must be a dict of the loss's keyword arguments, not {player.params!r:.40}")
-        if isinstance(player.loss, Oracle):
+        constraint = self._constraint(player.constraint, shape)
+        if isinstance(player.loss, BlackBox) and data is not None:
+            raise InputError("a BlackBox takes no data: its function can hold what it needs")
+        if isinstance(player.loss, Oracle | BlackBox):
             if sampler is not None:
                 raise InputError("an Oracle takes a table as its data, or none, and not a sampler")
-            loss = self._oracle(index, player, structure.unflatten(table), samples if table else 0)
+            loss = self._oracle(index, player, structure.unflatten(table), samples if table else 0, constraint)
             table = (self._once(("rows", samples), lambda: np.arange(samples)),) if table else ()
         else:
             loss, self.traced_params = self._loss(index, player, structure, sample)
-        return Group(index, shape, loss, table, samples, sampler, self._constraint(player.constraint, shape))
+        return Group(index, shape, loss, table, samples, sampler, constraint)
 
     @cached_property
     def _key(self) -> jax.ShapeDtypeStruct:
@@ -113,11 +117,12 @@ class Intake:
             sample, structure = jax.tree.flatten(jax.eval_shape(lambda key: draw(key), self._key))
             return trace(lambda key: jax.tree.leaves(draw(key)), [self._key]), structure, sample
 
-    def _oracle(self, index: int, player: Player, data: PyTree, samples: int) -> Routine:
+    def _oracle(self, index: int, player: Player, data: PyTree, samples: int, constraint: Any) -> Routine:
         """Its samples are row numbers: the rows themselves stay with the oracle, outside JAX."""
-        assert isinstance(player.loss, Oracle)
-        shapes = self._shapes(index)
-        oracle = FlatOracle(self.roster.names[index], player.loss, shapes, data, samples, dict(player.params or {}))
+        shapes, kind = self._shapes(index), FlatBlackBox if isinstance(player.loss, BlackBox) else FlatOracle
+        endless, params = np.full(shapes[0].size, np.inf), dict(player.params or {})
+        bounds = getattr(constraint, "lower", -endless), getattr(constraint, "upper", endless)
+        oracle = kind(self.roster.names[index], player.loss, shapes, data, samples, params, bounds)
         form = shapes[0].size, shapes[1].size, bool(samples), oracle.has_second_derivatives
         hosted: Hosted = self._once(("oracle", form), lambda: Hosted.of(*form))
         hosted.oracles[index] = oracle
