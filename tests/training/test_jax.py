@@ -48,7 +48,7 @@ def test_compressed_training_reaches_the_equilibrium_of_a_quadratic_game(observe
     method = mpfl.train(optax.sgd(0.5), batch_size=1, compression=30, participation=participation)
     result = mpfl.solve(mpfl.Game(players, observe), method, max_rounds=200)
     expected = np.linalg.solve(np.eye(3) - 0.3 * links * (1 - np.eye(3)), targets[:, 0])
-    np.testing.assert_allclose(result.x, expected, atol=2e-2 if participation < 1 else 1e-4)
+    np.testing.assert_allclose(result.x, expected, atol=1e-2 if participation < 1 else 1e-4)
 
 
 def test_the_optimisers_state_is_kept_and_local_steps_differ_by_player():

@@ -10,14 +10,16 @@ from mpfl import randomness
 from mpfl.errors import InputError
 from mpfl.game.observation import Mean, Neighbors, Sum
 from mpfl.game.roster import Roster
-from mpfl.messages.slices import COARSEST, FINEST, Grid, Slices
+from mpfl.messages.grid import FINEST, Grid
 
 NAME_BYTES, DIGEST_BYTES = 512, 16
 """Of the metrics' names, and of the digest of the first weights, in the opening exchange."""
 EVERYONE = -1
 """In place of a player's index, in a turn."""
-TURN = 4
-"""A turn is: the player, the slice that comes down to it, that slice's spacing, and the spacing for its next uplink."""
+TURN = 5
+"""A turn is: the player; the slice that comes down to it, with its round and spacing; and its next uplink's spacing."""
+ROTATIONS = 2**24
+"""After so many rounds they repeat, since a turn is float32."""
 
 _NARROWEST_SLICE = 64
 _OTHER_BITS = 32 * (TURN + 6)
@@ -26,7 +28,9 @@ _OTHER_BITS = 32 * (TURN + 6)
 class Exchange:
     """Each learner's *copy* is what the others can know of its shared weights. Its *view* is what it knows of theirs.
 
-    Both are held as rotated slices. In a round one slice of each copy, and of each view, is brought up to date.
+    Both are held in `count` slices, each of every `count`-th weight. In a round, what one slice of each copy lacks is
+    sent up, and likewise of each view down. Nothing is lost for good: what the rounding leaves out is still lacking
+    when that slice is next sent.
     """
 
     def __init__(self, roster: Roster, compression: float | None, participation: float) -> None:
@@ -52,12 +56,18 @@ class Exchange:
     @cached_property
     def starts(self) -> np.ndarray:
         """Of each learner's slice, where they are joined."""
-        return np.cumsum([0, *(each.width for each in self.slices)])
+        return np.cumsum([0, *self.widths])
 
     @cached_property
     def view_widths(self) -> np.ndarray:
         widths = np.diff(self.starts)
         return widths if self.aggregated else widths.sum() - widths
+
+    def slice_of(self, vector: np.ndarray, number: int) -> np.ndarray:
+        """Padded with a zero where it is shorter than the first."""
+        part, padded = vector[number :: self.count], np.zeros(-(-len(vector) // self.count), np.float32)
+        padded[: len(part)] = part
+        return padded
 
     def weight_of_others(self, player: int) -> float:
         """`others` over the own weights, if everyone's are equal."""
@@ -76,18 +86,16 @@ class Exchange:
         budget = 32 * (1 + receivers) * sum(self.sizes) / compression
 
         def fits(count: int, levels: int) -> bool:
-            self.count, self.slices = count, [Slices(size, count) for size in self.sizes]
+            self.count, self.widths = count, [-(-size // count) for size in self.sizes]
             self.up, self.down = Grid.at_least(levels, self.active if self.summed else 1), Grid.at_least(levels)
-            words = sum(self.up.words(each.width) + receivers * self.down.words(each.width) for each in self.slices)
+            words = sum(self.up.words(width) + receivers * self.down.words(width) for width in self.widths)
             return 64 * words + _OTHER_BITS * self.players <= budget
 
+        # Sending each slice often matters more than sending it finely.
         most = max(1, min(self.sizes) // _NARROWEST_SLICE)
-        count = max(1, min(most, math.floor(compression / 12)))
-        while not fits(count, COARSEST) and count < most:
+        count, levels = max(1, min(most, math.floor(compression / 20))), 1
+        while not fits(count, levels) and count < most:
             count += 1
-        levels = COARSEST
         while levels < FINEST and fits(count, 2 * levels):
             levels *= 2
         fits(count, levels)
-        shared = {each: each for each in self.slices}
-        self.slices = [shared[each] for each in self.slices]

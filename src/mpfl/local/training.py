@@ -14,7 +14,7 @@ import numpy as np
 from mpfl.errors import InputError, PlayerFailed
 from mpfl.game.learner import MOST_PRIVATE_ROUNDS, Learner, Spent, Steps
 from mpfl.game.weights import is_torch
-from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, TURN, Exchange
+from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, ROTATIONS, TURN, Exchange
 from mpfl.local.hosted import Hosted, Work
 from mpfl.messages.message import Values
 from mpfl.oracles.training.samples import Samples
@@ -50,7 +50,6 @@ class Training(Work):
         self._names: list[str] = []
         self._introducing = False
         """Whether the first round is to send the first weights whole, since the learners' differ."""
-        self._round = 0
 
     @property
     def x(self) -> np.ndarray:  # type: ignore[override]
@@ -88,12 +87,12 @@ class Training(Work):
                 with _undone_on_failure(everyone := list(members.values())):
                     _train(everyone, 0)
         words = announcement.get("increment", np.zeros(0))
-        for player, number, spacing, next_spacing in announcement.get("turn", np.zeros(0)).reshape(-1, TURN):
+        for player, number, round, spacing, next_spacing in announcement.get("turn", np.zeros(0)).reshape(-1, TURN):
             taking_part = list(members.values()) if player == EVERYONE else [members[int(player)]]
-            width, change = exchange.view_widths[taking_part[0].index], None
+            width, change = int(exchange.view_widths[taking_part[0].index]), None
             if len(words):
-                change = exchange.down.unpack(words[: exchange.down.words(width)], width) * np.float32(spacing)
-                words = words[exchange.down.words(width) :]
+                own, words = np.split(words, [exchange.down.words(width)])
+                change = exchange.down.decode(own, width, np.float32(spacing), int(round))
             for member in taking_part:
                 member.take_turn(int(number), change, np.float32(next_spacing))
 
@@ -112,7 +111,7 @@ class Training(Work):
                     sums = member.validate(round)
                     scores[2:] += member.validation.count, *(sums[name] for name in self._names)
         for member in members:
-            words, spacing, own_square = member.increment(round % exchange.count)
+            words, spacing, own_square = member.increment(int(round))
             increments.append(words)
             spacings.append(spacing)
             mean_square += own_square
@@ -123,7 +122,7 @@ class Training(Work):
                 "spacing": np.array(spacings),
                 "scores": scores,
             }
-        total = sum(increments, np.zeros(exchange.up.words(exchange.slices[0].width), np.uint64))
+        total = sum(increments, np.zeros(exchange.up.words(exchange.widths[0]), np.uint64))
         return {"increment": total, "mean_square": mean_square, "scores": scores}
 
     def report(self) -> Values:
@@ -159,7 +158,7 @@ class _Member:
         compiled: dict[Hashable, Any],
     ) -> None:
         self.index, self.name, self._hosted, self._exchange = index, hosted.roster.names[index], hosted, exchange
-        self._slices = exchange.slices[index]
+        self._size = exchange.sizes[index]
         with self._blaming():
             if not isinstance(learner, Learner):
                 raise InputError("train is for Learners, and this is a Player")
@@ -182,7 +181,7 @@ class _Member:
 
                 ledger = hosted.folder and hosted.folder / "privacy.json"
                 self._account = Account(learner.privacy, self.name, learner.taken, ledger)
-        self._copy = np.zeros((exchange.count, self._slices.width), np.float32)
+        self._copy = np.zeros((exchange.count, exchange.widths[index]), np.float32)
         self.view = np.zeros((exchange.count, exchange.view_widths[index]), np.float32)
         self._unsettled: tuple[Any, np.ndarray] | None = None
         self._order = -1, np.zeros(0, int)
@@ -191,9 +190,9 @@ class _Member:
 
     def begin(self, rounds: int, same_start: bool) -> None:
         exchange, self._rounds = self._exchange, rounds
-        self._origin = self.shared() if same_start else np.zeros(self._slices.size, np.float32)
+        self._origin = self.shared() if same_start else np.zeros(self._size, np.float32)
         self._weight = np.float32(exchange.weight_of_others(self.index) if same_start else 0)
-        others = self._slices.size if exchange.aggregated else sum(exchange.sizes) - self._slices.size
+        others = self._size if exchange.aggregated else sum(exchange.sizes) - self._size
         self._others = self._weight * self._origin if same_start else np.zeros(others, np.float32)
 
     def shared(self) -> np.ndarray:
@@ -204,20 +203,20 @@ class _Member:
             return None if self.validation is None else [VALIDATION_LOSS, *self.trainer.metric_names(self.validation)]
 
     def introduce(self) -> np.ndarray:
-        weights, count = self.shared(), self._slices.count
-        copy = np.stack([self._slices.rotate(weights[number::count]) for number in range(count)])
+        weights, exchange = self.shared(), self._exchange
+        copy = np.stack([exchange.slice_of(weights, number) for number in range(exchange.count)])
         self._unsettled = ..., copy
         return copy
 
-    def increment(self, number: int) -> tuple[np.ndarray, np.float32, float]:
-        """A slice of what the copy lacks: its words, their spacing, and its mean square before the rounding."""
-        grid, part = self._exchange.up, slice(number, None, self._slices.count)
-        lack = self._slices.rotate(self._shared[part] - self._origin[part]) - self._copy[number]
+    def increment(self, round: int) -> tuple[np.ndarray, np.float32, float]:
+        """What this round's slice of the copy lacks: its words, their spacing, and its mean square before rounding."""
+        exchange, number = self._exchange, round % self._exchange.count
+        lack = exchange.slice_of(self._shared - self._origin, number) - self._copy[number]
         mean_square = float(lack @ lack) / len(lack)
-        spacing = self._spacing if self._exchange.summed else grid.spacing(mean_square)
-        levels = grid.round(lack, spacing)
-        self._unsettled = number, levels * spacing
-        return grid.pack(levels), spacing, mean_square
+        spacing = self._spacing if exchange.summed else exchange.up.spacing(mean_square)
+        words, change = exchange.up.encode(lack, spacing, round % ROTATIONS)
+        self._unsettled = number, change
+        return words, spacing, mean_square
 
     def settle(self, heard: bool) -> None:
         """The copy moves only if the server has added the increment too."""
@@ -295,14 +294,15 @@ class _Member:
 
     def _read_view(self, number: int) -> None:
         exchange, part = self._exchange, slice(number, None, self._exchange.count)
-        if exchange.aggregated:
-            seen = (self.view[number] - self._copy[number]) / exchange.divisor if exchange.summed else self.view[number]
-            self._others[part] = self._weight * self._origin[part] + self._slices.unrotate(seen, number)
-            return
         seen, others = self.view[number], self._others
-        for slices in exchange.slices[: self.index] + exchange.slices[self.index + 1 :]:
-            others[: slices.size][part] = slices.unrotate(seen[: slices.width], number)
-            seen, others = seen[slices.width :], others[slices.size :]
+        if exchange.aggregated:
+            seen = (seen - self._copy[number]) / exchange.divisor if exchange.summed else seen
+            others[part] = self._weight * self._origin[part] + seen[: len(others[part])]
+            return
+        for player, (size, width) in enumerate(zip(exchange.sizes, exchange.widths, strict=True)):
+            if player != self.index:
+                others[:size][part] = seen[: len(others[:size][part])]
+                seen, others = seen[width:], others[size:]
 
     def _pace(self) -> float:
         """The default learning rate falls along a cosine. It ignores the budget, so that a run can be extended."""

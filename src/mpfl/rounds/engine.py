@@ -6,10 +6,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from mpfl.messages.message import Values
-from mpfl.rounds.round import NORMS, VERDICT, Opening, Proposers, Question, Task, play_round
+from mpfl.rounds.round import BLACK_BOXES, NORMS, RESOLUTION, VERDICT, Opening, Proposers, Question, Task, play_round
 from mpfl.rounds.server import Server
 from mpfl.rounds.snapshot import Snapshot
 from mpfl.server.accuracy import yardstick
+
+_RESOLUTIONS, _LOOSEST_TOL = 10, 1e-2
 
 Rows = dict[str, np.ndarray]
 """The record of some rounds, by column: `bits_up`, `bits_down`, `oracle_calls`, and what was measured."""
@@ -52,7 +54,8 @@ class Engine:
         server, players = self.server, self.players
         server.open(opening)
         players.open(opening)
-        received = players.ask(Question(Task.OPEN, server.strategy.opening(server.roster), round))
+        received = players.ask(Question(Task.OPEN, {**server.strategy.opening(server.roster), **BLACK_BOXES}, round))
+        self._has_black_boxes = bool(received.pop("black_boxes"))
         players.announce(server.begin(received))
 
     def advance(self, round: int, most: int) -> Rows:
@@ -62,6 +65,14 @@ class Engine:
         row = {"bits_up": bits_up, "bits_down": server.bits_down(announcement), "oracle_calls": calls}
         readings = server.strategy.readings(server.state) | self.error(round)
         return {name: np.array([value]) for name, value in (row | readings).items()}
+
+    def attainable(self, round: int, tol: float) -> float:
+        """`tol`, or the relative accuracy that the noise of black boxes leaves at the current point, if that is less."""
+        if not self._has_black_boxes:
+            return tol
+        sums = self.players.ask(Question(Task.MEASURE, RESOLUTION, round))
+        size, resolution = (math.sqrt(abs(sums[name])) for name in RESOLUTION)
+        return max(tol, min(_LOOSEST_TOL, _RESOLUTIONS * resolution / yardstick(size, max(size, 1.0))))
 
     def error(self, round: int) -> dict[str, float]:
         """The `squared_distance` from the reference, if there is one."""

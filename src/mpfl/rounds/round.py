@@ -16,6 +16,9 @@ ORACLE_CALLS = {"oracle_calls": Summed((), "int64", counted=False)}
 """Goes with every round's messages."""
 NORMS = {name: Summed(finite=False) for name in ("squared_size", "squared_distance")}
 """Of the strategies, and of their difference from the reference."""
+BLACK_BOXES = {"black_boxes": Summed((), "int32")}
+"""Goes with the opening's messages. If there are any, `RESOLUTION` is asked for after each round."""
+RESOLUTION = {name: Summed(finite=False) for name in ("squared_size", "squared_resolution")}
 VERDICT = {"discontent": Summed((2,), "int64"), "squared_regret": Summed(finite=False)}
 """How many players would rather move, how many of those even without fresh samples, and their squared distances."""
 

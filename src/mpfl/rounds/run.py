@@ -104,8 +104,8 @@ class Run:
                     self.status = Status.INTERRUPTED
                 if keep is not None:
                     keep(self)
-            if self.limits.tol is not None and self.status in (Status.BUDGET_SPENT, Status.STALLED):
-                self.status = self._close(self.status, self.limits.tol)
+            if self.server.tol is not None and self.status in (Status.BUDGET_SPENT, Status.STALLED):
+                self.status = self._close(self.status, self.server.tol)
             return self._result(self.status, settings)
 
     def _step(self) -> Status | None:
@@ -117,6 +117,8 @@ class Run:
         callback = self.limits.callback
         self.history.add(self.engine.advance(self.rounds, most if callback is None else 1))
         self._checked = False
+        if self.limits.tol is not None:
+            self.server.aim_at(self.engine.attainable(self.rounds, self.limits.tol))
         answer = callback and callback(self._progress())
         status = self._verdict()
         return status or (Status.STOPPED if _is_true(answer) else None)
@@ -129,7 +131,7 @@ class Run:
 
     def _verdict(self) -> Status | None:
         """The strategy's, except that it is for the players to say whether a point is an equilibrium."""
-        server, tol = self.server, self.limits.tol
+        server, tol = self.server, self.server.tol
         while (successor := server.strategy.hand_over(server.state)) is not None:
             opening = server.opening._replace(stage=(*server.opening.stage, successor), handed_over=True)
             self.engine.open(opening, self.rounds)
@@ -180,6 +182,9 @@ class Run:
         first_round = server.opening.first_round
         if server.method.server is not None and server.method.server.successors():
             settings = settings | {"strategy": (type(server.strategy).__name__.lower(), *server.opening.stage)[-1]}
+        if server.tol != self.limits.tol:
+            settings = settings | {"attainable_tol": server.tol}
+            message += f" (to {server.tol:.0e}, which is all that the noise of its black boxes allows)"
         if server.opening.stage:
             message += f" (with the {server.opening.stage[-1]} strategy)"
         result = Result(

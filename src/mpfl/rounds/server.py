@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -58,6 +59,13 @@ class Server:
         object.__setattr__(self.strategy, "setting", setting)  # which may be a frozen dataclass
         self.state, announcement = self.strategy.init(setting)
         return announcement
+
+    def aim_at(self, tol: float) -> None:
+        """Change the accuracy that the strategy is to reach."""
+        if tol == self.tol:
+            return
+        self.tol = tol
+        object.__setattr__(self.strategy, "setting", replace(self.strategy.setting, tol=tol))
 
     def messages(self) -> Mapping[str, Message]:
         return self.strategy.messages(self.state)

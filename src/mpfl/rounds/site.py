@@ -31,6 +31,8 @@ from mpfl.messages.message import (
     offsets,
     widened,
 )
+from mpfl.oracles.black_box import BlackBox
+from mpfl.oracles.jax.group import Group
 from mpfl.rounds.fingerprint import fingerprints
 from mpfl.rounds.method import Method
 from mpfl.rounds.round import Opening, Question, Task
@@ -210,9 +212,14 @@ class Site:
         work = self._works[place]
         match question.task:
             case Task.OPEN:
-                return work.opening()
+                players = self._parts[place].players
+                return work.opening() | {"black_boxes": sum(isinstance(each.loss, BlackBox) for each in players)}
             case Task.PROPOSE:
                 return work.propose(question.round) | {"oracle_calls": work.oracle_calls}
+            case Task.MEASURE if "squared_resolution" in question.messages:
+                hosted, x = self._parts[place], work.x
+                squares = map(Group.squared_resolution, hosted.groups, hosted.grouping.split(hosted.feasible(x)))
+                return {"squared_size": x @ x, "squared_resolution": sum(squares)}
             case Task.MEASURE:
                 error = work.x - self._references[place]
                 return {"squared_size": work.x @ work.x, "squared_distance": error @ error}

@@ -12,7 +12,7 @@ import numpy as np
 from mpfl.errors import InputError
 from mpfl.game.observation import Mean
 from mpfl.game.roster import Roster
-from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, TURN, Exchange
+from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, ROTATIONS, TURN, Exchange
 from mpfl.local.hosted import Hosted, Work
 from mpfl.local.training import LocalTraining, Training
 from mpfl.messages.message import Announcement, Message, PerPlayer, Sliced, Summed, Values
@@ -194,11 +194,12 @@ class Train(ServerStrategy):
         )
 
     def _add(self, state: Values, received: Values) -> None:
-        exchange, number = self._exchange, state["round"] % self._exchange.count
+        exchange, round = self._exchange, int(state["round"])
+        number, rotation = round % exchange.count, round % ROTATIONS
         copies = state["copies"][number]
         if exchange.summed:
             if state["spacing"]:
-                change = exchange.up.unpack(received["increment"], len(copies)) * state["spacing"]
+                change = exchange.up.decode(received["increment"], len(copies), state["spacing"], rotation)
                 copies += change
                 state["trend"][number] = change
             # The next slice lacks about as much as this one did, unless it lacked more when it was last sent.
@@ -210,7 +211,7 @@ class Train(ServerStrategy):
         for player, spacing in zip(np.flatnonzero(self.participants(state)), received["spacing"], strict=True):
             copy = copies[exchange.starts[player] : exchange.starts[player + 1]]
             own, words = np.split(words, [exchange.up.words(len(copy))])
-            copy += exchange.up.unpack(own, len(copy)) * np.float32(spacing)
+            copy += exchange.up.decode(own, len(copy), np.float32(spacing), rotation)
 
     def _score(self, state: Values, sums: np.ndarray) -> None:
         state["scores"] = np.concatenate([sums[1:2] / (sums[0] or np.nan), sums[3:] / (sums[2] or np.nan)])
@@ -237,25 +238,24 @@ class Train(ServerStrategy):
         """Tell those who take part in the next round, and bring a slice of their views up to date."""
         exchange, grid = self._exchange, self._exchange.down
         chosen = self.participants(state) if exchange.personal else np.ones(1, bool)
-        ends = np.cumsum(exchange.view_widths)
+        ends, round = np.cumsum(exchange.view_widths), int(state["round"])
         turns, increments, lengths = [], [], np.zeros(len(chosen), int)
         for player in np.flatnonzero(chosen).tolist():
             # With everyone taking part, the slice that has just come up goes down.
-            own_pace = exchange.active < exchange.players
-            number, spacing = (
-                (state["turns"][player] if own_pace else state["round"] - 1) % exchange.count,
-                np.float32(0),
-            )
+            number = (state["turns"][player] if exchange.active < exchange.players else round - 1) % exchange.count
+            spacing = np.float32(0)
             if with_increments:
                 view = state["views"][number, ends[player] - exchange.view_widths[player] : ends[player]]
                 lack = self._seen(state, number, player) - view
                 spacing = grid.spacing(float(lack @ lack) / max(1, len(lack)))
-                levels = grid.round(lack, spacing)
-                view += levels * spacing
-                increments.append(grid.pack(levels))
-                lengths[player] = len(increments[-1])
+                words, change = grid.encode(lack, spacing, round % ROTATIONS)
+                view += change
+                increments.append(words)
+                lengths[player] = len(words)
                 state["turns"][player] += 1
-            turns.append([player if exchange.personal else EVERYONE, number, spacing, state["spacing"]])
+            turns.append(
+                [player if exchange.personal else EVERYONE, number, round % ROTATIONS, spacing, state["spacing"]]
+            )
         turn, words = np.array(turns, np.float32).ravel(), np.concatenate([np.zeros(0, np.uint64), *increments])
         if exchange.personal:
             return {"turn": Sliced(turn, TURN * chosen), "increment": Sliced(words, lengths)}
