@@ -69,9 +69,14 @@ def test_beside_a_jax_player_under_the_papers_method_and_in_a_federation():
         np.testing.assert_allclose(mpfl.solve(game, **settings).x, [[1, 2], [1.5, 2]], atol=1e-6)
 
 
+def test_a_population_of_black_boxes():
+    boxes = mpfl.Population(BOXES["with a gradient"][0], np.ones((3, 2)), None, {"cost": COSTS}, mpfl.Box(0.01, 50))
+    np.testing.assert_allclose(mpfl.solve(mpfl.Game([boxes], mpfl.Sum())).x, equilibrium(), rtol=1e-7)
+
+
 def test_a_maximum_is_not_taken_for_an_equilibrium():
-    player = mpfl.Player(mpfl.BlackBox(lambda own, _: round(math.cos(own), 7)), 0.0, constraint=mpfl.Box(-1, 4))
-    assert mpfl.solve(mpfl.Game([player])).x[0] == pytest.approx(math.pi, abs=1e-3)
+    player = mpfl.Player(mpfl.BlackBox(lambda own, _: math.cos(own)), 0.0, constraint=mpfl.Box(-1, 4))
+    assert mpfl.solve(mpfl.Game([player])).x[0] == pytest.approx(math.pi, abs=1e-6)
 
 
 def test_a_crash_names_the_player_and_keeps_the_result():

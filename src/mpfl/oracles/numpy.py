@@ -97,7 +97,7 @@ class FlatOracle:
         share: float = _DIFFERENCE_STEP,
         ends: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The Jacobians of `gradient`, with steps of this `share` of each variable's scale, or to these `ends` in `x`."""
+        """The Jacobians of `gradient`, with steps of this `share` of each scale, or to these `ends` in `x`."""
         ends = straddle(x, share * scales(x, *self.bounds), *self.bounds) if ends is None else ends
         # The others keep their signs, since a loss may be undefined beyond zero.
         signs = np.where(others < 0, -np.inf, 0.0), np.where(others < 0, 0.0, np.inf)

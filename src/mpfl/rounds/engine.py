@@ -67,7 +67,7 @@ class Engine:
         return {name: np.array([value]) for name, value in (row | readings).items()}
 
     def attainable(self, round: int, tol: float) -> float:
-        """`tol`, or the relative accuracy that the noise of black boxes leaves at the current point, if that is less."""
+        """`tol`, or the relative accuracy that the noise of black boxes leaves here, if that is less."""
         if not self._has_black_boxes:
             return tol
         sums = self.players.ask(Question(Task.MEASURE, RESOLUTION, round))

@@ -12,7 +12,7 @@ import numpy as np
 from mpfl import hashing
 from mpfl.errors import InputError, MpflError
 from mpfl.game.player import Player
-from mpfl.game.population import joint_start
+from mpfl.game.population import entries_of, joint_start
 from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted, Work
 from mpfl.messages.channel import Channel
@@ -212,8 +212,8 @@ class Site:
         work = self._works[place]
         match question.task:
             case Task.OPEN:
-                players = self._parts[place].players
-                return work.opening() | {"black_boxes": sum(isinstance(each.loss, BlackBox) for each in players)}
+                entries = entries_of(self._parts[place].players)
+                return work.opening() | {"black_boxes": any(isinstance(each.loss, BlackBox) for _, each in entries)}
             case Task.PROPOSE:
                 return work.propose(question.round) | {"oracle_calls": work.oracle_calls}
             case Task.MEASURE if "squared_resolution" in question.messages:
