@@ -27,8 +27,9 @@ from mpfl.messages.message import Values
 _FRESH_SAMPLES = 65_536
 _FIRM, _SLIGHT = 1e-2, 1e-9
 """Proximal weights, relative to the stiffness. Without one, a linear loss's least slope would lead infinitely far."""
-_WORK = 3e8
+_WORK = 4e7
 """The operations, as `Losses.work` counts them, that the search and each first-order descent may take."""
+_SEARCH_ITERATIONS = 12
 _MOST_SWAPS = 48
 
 
@@ -162,13 +163,14 @@ class Check:
         players: np.ndarray,
         tol: float = 1e-6,
         iterate: Iterate | None = None,
+        most: int = 200,
     ) -> np.ndarray:
         """A local minimum for each of the marked players."""
         problem, sets, owners = self._problem, self.sets, self._owners
         if self._has_hessians:
             if iterate is None or (iterate.weight[~iterate.is_idle] == 0).any():
                 iterate = begin(problem, objective, start)
-            found = descend(problem, objective, iterate, players, tol)
+            found = descend(problem, objective, iterate, players, tol, most)
             return np.where(owners.spread(players & ~found.is_undefined), project(sets, found.x, near=start), start)
         minimum = spg.minimise(
             objective.evaluate,
@@ -207,7 +209,7 @@ class Check:
         for start in [search.best, *search.starts][:affordable]:
             if (moving := players & owners.any(start != x)).any():
                 start = project(sets, np.where(owners.spread(moving), start, x), near=x)
-                found = self._minimise(objective, start, local, moving, 1e-4)
+                found = self._minimise(objective, start, local, moving, 1e-3, most=_SEARCH_ITERATIONS)
                 best.offer(found)
                 self._swap_blocks(best, found, x, length, local.blocks)
         return search

@@ -1,6 +1,6 @@
 """The hosted players' losses and their derivatives, on flat vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -91,14 +91,14 @@ class Losses:
         return self._hessians
 
     def smoothed(
-        self, x: np.ndarray, others: np.ndarray, smoothing: Smoothing, change: tuple[np.ndarray, np.ndarray, np.ndarray]
+        self, x: np.ndarray, others: np.ndarray, smoothing: Smoothing, change: Sequence[np.ndarray]
     ) -> Smoothed:
         """As `SecondOrder.smoothed`. The gradients of players without kinks are zero here."""
         count = len(self.piece_owners)
         flat = Smoothed(*map(np.zeros, (len(x), count, count, len(x), count)))
         for each in self._groups:
             if (own := each.smoothing(smoothing)) is not None:
-                moves = change[0][each.own], change[1][each.others], change[2][each.pieces]
+                moves = change[0][each.own], change[1][each.others], change[2][each.pieces], change[3][each.pieces]
                 found = each.oracle.smoothed(x[each.own], others[each.others], own, moves)
                 places = each.own, each.pieces, each.pieces, each.own, each.pieces
                 for whole, where, part in zip(flat, places, found, strict=True):

@@ -1,5 +1,7 @@
 """Flat vectors that hold something of many players, such as their coordinates or their rows."""
 
+from functools import cached_property
+
 import numpy as np
 
 
@@ -15,13 +17,13 @@ class Owners:
         """For the players' vectors of these sizes, joined."""
         return Owners(np.repeat(np.arange(len(sizes)), sizes), len(sizes))
 
-    @property
+    @cached_property
     def starts(self) -> np.ndarray:
         """Where each player's entries begin, if they are joined in player order."""
         return np.cumsum(self.counts) - self.counts
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.index, values, self.players).astype(np.float64, copy=False)
+        return self._reduce(np.add, values, np.float64)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         return self.sum(values) / np.maximum(self.counts, 1)
@@ -31,13 +33,25 @@ class Owners:
 
     def max(self, values: np.ndarray) -> np.ndarray:
         """At least zero."""
-        largest = np.zeros(self.players)
-        np.maximum.at(largest, self.index, values)
-        return largest
+        return self._reduce(np.maximum, values, np.float64)
 
     def any(self, marks: np.ndarray) -> np.ndarray:
         return np.bincount(self.index[marks], minlength=self.players) > 0
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """Each player's value at each of its entries."""
-        return values[self.index]
+        return values[self.index] if self._runs is None else np.repeat(values[self._runs[1]], self._runs[2])
+
+    @cached_property
+    def _runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """The start, the owner and the length of each run of one player's entries, if runs are long enough to pay."""
+        starts = np.flatnonzero(np.diff(self.index, prepend=-1))
+        is_worth = 4 * len(starts) <= len(self.index) > 1000
+        return (starts, self.index[starts], np.diff(starts, append=len(self.index))) if is_worth else None
+
+    def _reduce(self, operation: np.ufunc, values: np.ndarray, dtype: type) -> np.ndarray:
+        index, reduced = self.index, np.zeros(self.players)
+        if self._runs is not None:
+            index, values = self._runs[1], operation.reduceat(values, self._runs[0], dtype=dtype)
+        operation.at(reduced, index, values.astype(dtype, copy=False))
+        return reduced

@@ -49,7 +49,6 @@ def descend(
     damping = np.zeros(owners.players)
     for _ in range(most):
         here = Linearisation(problem, iterate, objective)
-        iterate = here.iterate
         is_undefined |= active & here.is_undefined
         is_nonconvex |= active & ~here.is_undefined & here.is_nonconvex
         active &= ~is_undefined
@@ -58,7 +57,7 @@ def descend(
         reach = np.abs(here.residual) / (2 * here.length) * owners.spread(~is_trusted)
         here.factorise(reach + owners.spread(damping + _REGULARISATION) * here.stiffness, convexify=True)
 
-        affine = here.direction(np.zeros(owners.players))
+        affine = here.direction(None)
         is_near = ~owners.any(~(np.abs(affine.x) <= tol * here.length)) & ~is_unsettled(problem, iterate, affine)
         if (arrived := active & is_near).any():
             x = np.where(owners.spread(arrived), limit(here, affine)[0], x)
@@ -68,9 +67,9 @@ def descend(
 
         gap, count = problem.gap(iterate)
         gap = gap / np.maximum(count, 1)
-        barrier = gap * np.clip((1 - longest_step(problem, iterate, affine, 1.0)) ** 2, 0.01, 0.5)
-        direction = here.direction(barrier) if count.any() else affine
-        steps = active * longest_step(problem, iterate, direction, 0.995)
+        barrier = gap * np.clip((1 - longest_step(problem, iterate, affine, 0.0)) ** 2, 0.01, 0.5)
+        direction = here.direction(problem.pairs.spread(barrier) * iterate.weight) if count.any() else affine
+        steps = active * longest_step(problem, iterate, direction, 0.005)
         if (searching := active & ~(is_trusted & ~iterate.is_projected & ~problem.has_projection)).any():
             steps = _line_search(here, direction, barrier, steps, searching)
         damping = np.where(steps > 0, damping / 10, 10 * damping + 1)

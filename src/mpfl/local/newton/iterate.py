@@ -15,6 +15,10 @@ from mpfl.local.owners import Owners
 from mpfl.local.sets import Sets
 from mpfl.oracles.jax.kinks import Smoothing
 
+_MOST_NARROWINGS = 12
+_NEGLIGIBLE = 1e-8
+"""A coordinate this small beside its player's largest says nothing of its scale."""
+
 
 class Iterate(NamedTuple):
     x: np.ndarray
@@ -22,7 +26,7 @@ class Iterate(NamedTuple):
     dual: np.ndarray
     weight: np.ndarray
     is_idle: np.ndarray
-    """Whether a pair is left out: a concave kink's, or a bound of a player who `is_projected`."""
+    """Whether a pair is left out: a bound of a player who `is_projected`."""
     equal: np.ndarray
     """The multipliers of the equalities."""
     length: np.ndarray
@@ -81,7 +85,7 @@ class Problem:
 
     def smoothing(self, iterate: Iterate) -> Smoothing:
         share, slack = iterate.dual[self.pieces], iterate.slack[self.pieces]
-        return Smoothing(share, share / slack, iterate.is_idle[self.pieces])
+        return Smoothing(share, slack, 0 * share, share < 0)
 
     def gap(self, iterate: Iterate) -> tuple[np.ndarray, np.ndarray]:
         """For each player, the sum of s·y/weight over its pairs under the barrier, and their number."""
@@ -112,13 +116,13 @@ class Problem:
         owners, bounds = self.owners, self.bounds
         is_projected = np.zeros(owners.players, bool) if is_projected is None else is_projected
         count = len(self.pairs.index)
-        slack, dual, weight, is_idle = np.ones(count), np.ones(count), np.ones(count), np.ones(count, bool)
-        length, force = self._scales(objective, x, length, Smoothing(*[dual[self.pieces]] * 2, is_idle[self.pieces]))
+        slack, is_idle = np.ones(count), np.zeros(count, bool)
+        length, force = self._scales(objective, x, length)
         energy = owners.sum(force * length * ~self.is_fixed) / np.maximum(owners.sum(~self.is_fixed), 1)
         energy = np.where((energy > 1e-150) & (energy < 1e150), energy, 1.0)
 
         x = np.where(owners.spread(is_projected), x, self._centre(x, closeness * length))
-        is_idle[bounds], is_idle[self.rows] = self.pairs.spread(is_projected)[bounds], False
+        is_idle[bounds] = self.pairs.spread(is_projected)[bounds]
         slack[bounds] = np.where(is_idle[bounds], 1.0, np.maximum(self.room(x), 1e-300))
         room = -self.sides(x)[: self.inequalities]
         scale = closeness * np.sqrt(self.jacobian(x).power(2) @ (length * ~self.is_fixed) ** 2)[: self.inequalities]
@@ -130,30 +134,39 @@ class Problem:
         iterate = Iterate(x, slack, dual, weight, is_idle, equal, length, energy, is_projected)
         return self._start_kinks(objective, iterate, closeness) if self.has_kinks else iterate
 
-    def centre_kinks(self, pieces: np.ndarray, product: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Slacks and shares for these pieces, with about this `product`."""
-        assert self.losses is not None
-        kinks = self.losses.kinks
-        slack = kinks.spread(np.maximum.reduceat(pieces, kinks.starts)) - pieces + kinks.spread(kinks.counts) * product
-        return slack, 1 / (slack * kinks.spread(kinks.sum(1 / slack)))
+    @property
+    def _exact(self) -> Smoothing:
+        ones = np.ones(self.pieces.stop - self.pieces.start)
+        return Smoothing(ones, ones, 0 * ones, ones > 0)
 
     def _start_kinks(self, objective: OwnObjective, iterate: Iterate, closeness: float) -> Iterate:
-        """A kink is rounded over the range that its pieces cover in a length."""
+        """A kink is rounded over the range that its pieces cover in a length, or less if the loss ends sooner."""
         assert self.losses is not None
-        kinks, ones, x = self.losses.kinks, np.ones(len(self.losses.piece_owners)), self.sets.inside(iterate.x)
-        change = iterate.length * scatter(len(x)), np.zeros_like(objective.others), 0 * ones
-        found = self.losses.smoothed(x, objective.others, Smoothing(ones, ones, ones > 0), change)
+        kinks, x, exact = self.losses.kinks, self.sets.inside(iterate.x), self._exact
+        change = iterate.length * scatter(len(x)), np.zeros_like(objective.others), exact.lift, exact.lift
+        found = self.losses.smoothed(x, objective.others, exact, change)
         pieces, moves = np.nan_to_num(found.pieces), np.abs(np.nan_to_num(found.pieces_change))
         behind = kinks.spread(np.maximum.reduceat(pieces, kinks.starts)) - pieces
         lead = np.minimum.reduceat(np.where(behind > 0, behind, np.inf), kinks.starts)
         width = kinks.max(moves) + np.where(lead < 1e20, lead, 0.0)
-        weight = closeness * kinks.spread(np.where(width > 0, width, 1.0) / kinks.counts)
-        iterate.slack[self.pieces], iterate.dual[self.pieces] = self.centre_kinks(pieces, weight)
-        iterate.weight[self.pieces], iterate.is_idle[self.pieces] = weight, found.weights < 0
+        width = closeness * kinks.spread(np.where(width > 0, width, 1.0))
+        # A convex kink's barrier is to weigh as much as a bound's.
+        natural = (
+            2 * closeness**2 * iterate.energy[self.losses.piece_owners] / (found.weights * kinks.spread(kinks.counts))
+        )
+        width = np.where(found.weights > 0, np.clip(natural, width / 100, 1000 * width), width)
+        for _ in range(_MOST_NARROWINGS):
+            slack = iterate.slack[self.pieces] = behind + width / 2
+            product = iterate.weight[self.pieces] = 1 / kinks.spread(kinks.sum(1 / slack))
+            iterate.dual[self.pieces] = product / slack
+            found = self.losses.smoothed(x, objective.others, self.smoothing(iterate), change)
+            if not (is_undefined := self.owners.any(~np.isfinite(found.gradient))).any():
+                break
+            width = np.where(is_undefined[self.losses.piece_owners], width / 10, width)
         return iterate
 
     def _scales(
-        self, objective: OwnObjective, x: np.ndarray, least: np.ndarray | float, exact: Smoothing
+        self, objective: OwnObjective, x: np.ndarray, least: np.ndarray | float
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each coordinate, a length and the force that acts over it."""
         owners, sets = self.owners, self.sets
@@ -161,7 +174,7 @@ class Problem:
         curvature = np.zeros_like(x) if objective.weight is None else objective.weight
         coupling, seen = np.zeros_like(x), np.zeros(owners.players)
         if self.losses is not None:
-            own, cross = self.losses.hessians(x, objective.others, exact)
+            own, cross = self.losses.hessians(x, objective.others, self._exact)
             curvature, coupling = curvature + np.abs(own.diagonal()), abs(cross) @ np.abs(objective.others)
             seen = self.losses.others_owners.mean(np.abs(objective.others))
         width = sets.upper - sets.lower
@@ -170,7 +183,12 @@ class Problem:
         for places, totals in sets.totals:
             width[places] = np.fmin(width[places], (totals - sets.lower[places].sum(1))[:, None])
         newton = np.where(curvature > 0, force / curvature, np.where(np.isfinite(width), width, 0.0))
-        length = np.minimum(np.maximum(np.maximum(np.abs(x), least), np.minimum(newton, 1e100)), width)
+        size = np.maximum(np.abs(x), least)
+        largest = owners.max(size)
+        # Only a parabola's curvature holds far from where it was taken.
+        trusted = np.where(objective.is_quadratic | (largest == 0), 1e100, largest)
+        size *= size > _NEGLIGIBLE * owners.spread(largest)
+        length = np.minimum(np.maximum(size, np.minimum(newton, owners.spread(trusted))), width)
         usual = owners.sum(length) / np.maximum(owners.sum(length > 0), 1)
         usual = np.where(usual > 0, usual, np.where(seen > 0, seen, 1.0))
         length = np.where(length > 0, length, np.minimum(owners.spread(usual), np.where(width > 0, width, np.inf)))

@@ -16,7 +16,8 @@ import numpy as np
 from scipy import sparse
 
 from mpfl.local.newton.curvature import Curvature, curvature_of
-from mpfl.local.newton.iterate import Iterate, Problem, scatter
+from mpfl.local.newton.iterate import Iterate, Problem
+from mpfl.local.newton.kinks import SmoothedKinks
 from mpfl.local.newton.kkt import Factors, Kkt
 from mpfl.local.objective import OwnObjective
 from mpfl.oracles.sparsity import assemble
@@ -26,6 +27,8 @@ REGULARISATION = 1e-11
 _ROUNDING = 16 * np.finfo(np.float64).eps
 _RIGID = 1e24
 """The relative weight that holds a coordinate at its bound."""
+_OVERSHOOT = 0.6
+"""Of a pair's product. It leaves a fifth of the slack and the dual, and not half."""
 _SOFTNESS = 1e-8
 """Of a projection's normal directions."""
 
@@ -79,7 +82,7 @@ class Linearisation:
 
     Args:
         problem: The players' problems.
-        iterate: The point. Its kinks may be updated, as `self.iterate`.
+        iterate: The point.
         objective: With what the players observe and pay.
         in_total: Whether `others` is an announced total less the player's own part, which then moves with it.
         shift: The announced `others` less `objective.others`, at which the loss is linearised.
@@ -96,10 +99,10 @@ class Linearisation:
         self.problem, self.iterate, self.objective, self._in_total = problem, iterate, objective, in_total
         self.x = x = problem.sets.inside(iterate.x)
         self.value, gradient = objective.loss(x)
-        self.kink_gap = np.zeros_like(self.value)
-        """For each player, by how much smoothing its kinks may misjudge its loss."""
-        if problem.has_kinks:
-            gradient = self._smooth_kinks(gradient)
+        self._kinks = SmoothedKinks(problem, iterate, x, objective.others) if problem.has_kinks else None
+        self.kink_gap = 0.0 if self._kinks is None else self._kinks.gap
+        if self._kinks is not None:
+            gradient = np.where(self._is_kinked, self._kinks.gradient, gradient)
         self.is_undefined = ~np.isfinite(self.value) | problem.owners.any(~np.isfinite(gradient))
         if self.is_undefined.any():
             gradient = np.where(problem.owners.spread(self.is_undefined), 0.0, gradient)
@@ -125,11 +128,11 @@ class Linearisation:
 
     @cached_property
     def is_nonconvex(self) -> np.ndarray:
-        """For each player, whether its problem curves downwards here, or has a concave kink."""
-        problem = self.problem
-        concave = np.zeros(len(self.iterate.slack), bool)
-        concave[problem.pieces] = self.iterate.is_idle[problem.pieces]
-        return problem.owners.any((self.curvature.least < 0) & ~problem.is_fixed) | problem.pairs.any(concave)
+        """For each player, whether its problem curves downwards here. Smoothed kinks can do so in a convex loss."""
+        if not (self.curvature.least < 0).any():
+            return np.zeros(self.problem.owners.players, bool)
+        falls = self.curvature.least * np.where(self._analysis.diagonal > 0, self._analysis.diagonal, np.inf)
+        return self.problem.owners.any((falls < -REGULARISATION * self.stiffness) & ~self.problem.is_fixed)
 
     @cached_property
     def is_singular(self) -> np.ndarray:
@@ -169,18 +172,19 @@ class Linearisation:
             stiffness += self.objective.weight
         return np.where((stiffness > 1e-250) & (stiffness < 1e250), stiffness, self._first_stiffness)
 
-    def factorise(self, regularisation: np.ndarray, convexify: bool = False) -> None:
-        """`regularisation` is each coordinate's proximal weight. With `convexify`, every step is a descent."""
+    def factorise(self, regularisation: np.ndarray, convexify: bool = False, halving: np.ndarray | None = None) -> None:
+        """`regularisation` is each coordinate's proximal weight. With `convexify`, every step is a descent.
+
+        Newton's method only halves a slack and a dual that both vanish. Pairs marked as `halving` aim below zero.
+        """
         problem, iterate, analysis, stiffness = self.problem, self.iterate, self._analysis, self.stiffness
-        slack, dual, weight, bounds, rows = iterate.slack, iterate.dual, iterate.weight, problem.bounds, problem.rows
+        slack, dual, bounds, rows = iterate.slack, iterate.dual, problem.bounds, problem.rows
         self._excess = np.where(
             np.abs(self.excess) > _ROUNDING * (analysis.sizes[2] @ np.abs(iterate.x)), self.excess, 0
         )
         residual = self.residual - self._bound_force
-        per_barrier = -problem.on_coordinates(problem.bound_signs * weight[bounds] / slack[bounds])
-        if problem.has_kinks:
-            constant, linear = (self._kink_force(self._share_change(0.0, *each)[1]) for each in ((0.0, 1), (1.0, 0)))
-            residual, per_barrier = residual + constant, per_barrier - linear
+        if self._kinks is not None:
+            residual = residual + self._kinks.force_to_zero()
 
         self.target = self._held_at(residual)
         """The bound at which a coordinate is held, and NaN if it is free."""
@@ -190,7 +194,7 @@ class Linearisation:
         residual = np.where(is_held, diagonal * (iterate.x - self.target), residual + self._shift_force)
         kkt, matrix = analysis.kkt if not problem.sets.projections else None, analysis.matrix
         if kkt is None:
-            matrix = matrix + self._through_projections(residual, per_barrier)
+            matrix = matrix + self._through_projections(residual)
             kkt = Kkt(matrix, self.jacobian)
         softness = np.concatenate([slack[rows] / dual[rows], np.zeros(len(iterate.equal))])
         # Rows that repeat each other would make the system singular.
@@ -204,39 +208,49 @@ class Linearisation:
         self.factors = Factors(kkt, np.concatenate([diagonal, -softness]), stiffness)
         padding = np.zeros(len(iterate.equal))
         self._constant = np.concatenate([-residual, np.concatenate([slack[rows], padding]) - self._excess])
-        self._per_barrier = np.concatenate([per_barrier, -weight[rows] / dual[rows], padding])
+        self._overshoot: np.ndarray | float = 0.0
+        if halving is not None and halving.any():
+            self._overshoot = -_OVERSHOOT * slack * dual * halving
+            self._constant += self._side(self._overshoot)
 
     def free_moves(self) -> tuple[np.ndarray, np.ndarray]:
         """dx at a zero barrier if nothing else moves, and its change for each unit of barrier."""
         size = len(self.x)
-        return self.factors.solve(self._constant)[:size], self.factors.solve(self._per_barrier)[:size]
+        return self.factors.solve(self._constant)[:size], self.factors.solve(self._side(self.iterate.weight))[:size]
+
+    def _side(self, product: np.ndarray) -> np.ndarray:
+        """What aiming at these products, and not at zero, adds to the right-hand side."""
+        problem, iterate, bounds, rows = self.problem, self.iterate, self.problem.bounds, self.problem.rows
+        force = problem.on_coordinates(problem.bound_signs * product[bounds] / iterate.slack[bounds])
+        if self._kinks is not None:
+            force += self._kinks.force_of(product[problem.pieces])
+        return -np.concatenate([force, product[rows] / iterate.dual[rows], np.zeros(len(iterate.equal))])
 
     def direction(
-        self, barrier: np.ndarray, observed: np.ndarray | None = None, force: np.ndarray | float = 0.0
+        self, product: np.ndarray | None, observed: np.ndarray | None = None, force: np.ndarray | float = 0.0
     ) -> Direction:
-        """The Newton step to each player's `barrier`.
+        """The Newton step to this `product` of each pair, or to zero.
 
         `observed` is the change of `others` if the player stood still, and `force` that of its prices.
         """
         problem, iterate, size = self.problem, self.iterate, len(self.x)
         slack, dual, bounds, rows = iterate.slack, iterate.dual, problem.bounds, problem.rows
-        by_entry = np.concatenate([problem.owners.spread(barrier), problem.row_owners.spread(barrier)])
-        side = self._constant + by_entry * self._per_barrier
+        side = self._constant + (0.0 if product is None else self._side(product))
+        product = self._overshoot + (np.zeros_like(slack) if product is None else product)
         side[:size] -= force if observed is None or self.cross is None else self.cross @ observed + force
         dx, multipliers = np.split(self.factors.solve(side), [size])
         dx[problem.is_fixed] = 0.0
 
-        product = problem.pairs.spread(barrier) * iterate.weight
         ds, dy = np.empty_like(slack), np.empty_like(dual)
         ds[bounds] = -problem.bound_signs * dx[problem.bound_places]
         dy[bounds] = (product[bounds] - dual[bounds] * ds[bounds]) / slack[bounds] - dual[bounds]
         dy[rows] = multipliers[: problem.inequalities]
         ds[rows] = (product[rows] - slack[rows] * dy[rows]) / dual[rows] - slack[rows]
-        if problem.has_kinks:
-            moved = self._pieces_change(dx, observed)
-            ds[problem.pieces], dy[problem.pieces] = self._share_change(
-                moved, problem.pairs.spread(barrier)[problem.pieces], 1
-            )
+        if self._kinks is not None:
+            others, coupling = self._shift + (0.0 if observed is None else observed), self.objective.coupling
+            if self._in_total and coupling is not None:
+                others = others - coupling.sensitivity(self.x).seen @ dx / coupling.divisor
+            ds[problem.pieces], dy[problem.pieces] = self._kinks.steps(dx, others, product[problem.pieces])
         if iterate.is_idle.any():
             ds[iterate.is_idle] = dy[iterate.is_idle] = 0.0
         return Direction(dx, ds, dy, multipliers[problem.inequalities :])
@@ -254,9 +268,9 @@ class Linearisation:
         scale = self.jacobian.power(2) @ iterate.length**2
         scale[: problem.inequalities] += iterate.slack[problem.rows] ** 2 * _ROUNDING
         total = ((step / iterate.length) ** 2).sum() + (self.excess**2 / np.where(scale > 0, scale, 1.0)).sum()
-        if problem.has_kinks:
-            weight, is_idle = iterate.weight[problem.pieces], iterate.is_idle[problem.pieces]
-            total += ((self._piece_excess / weight)[~is_idle & (weight > 0)] ** 2).sum()
+        if self._kinks is not None:
+            weight = iterate.weight[problem.pieces]
+            total += ((self._kinks.excess / weight)[weight > 0] ** 2).sum()
         return float(total)
 
     @cached_property
@@ -290,7 +304,7 @@ class Linearisation:
             target = np.where(step > x - sets.lower, sets.lower, np.where(step < x - sets.upper, sets.upper, target))
         return target
 
-    def _through_projections(self, residual: np.ndarray, per_barrier: np.ndarray) -> sparse.csr_array:
+    def _through_projections(self, residual: np.ndarray) -> sparse.csr_array:
         """Newton's equation for x = Π(x − r/γ), as a term to add to K and a change of `residual`, made in place."""
         sets, triplets = self.problem.sets, []
         for stacked in sets.projections:
@@ -320,64 +334,3 @@ class Linearisation:
     def _is_kinked(self) -> np.ndarray:
         assert self.problem.losses is not None
         return self.problem.owners.spread(self.problem.losses.is_kinked)
-
-    def _smooth_kinks(self, gradient: np.ndarray) -> np.ndarray:
-        """The gradient with each convex kink's slope given by its shares. A minimum never lies on a concave one."""
-        problem, iterate, x, others = self.problem, self.iterate, self.x, self.objective.others
-        losses, pieces = problem.losses, problem.pieces
-        assert losses is not None
-        change = x * scatter(len(x)), others * scatter(len(others) + 1)[1:], np.zeros(len(losses.piece_owners))
-        found = losses.smoothed(x, others, problem.smoothing(iterate), change)
-        if (turned := (found.weights < 0) != iterate.is_idle[pieces]).any():
-            slack, dual, is_idle = iterate.slack.copy(), iterate.dual.copy(), iterate.is_idle.copy()
-            product = losses.kinks.spread(losses.kinks.mean(slack[pieces] * dual[pieces]))
-            centred = problem.centre_kinks(found.pieces, product)
-            slack[pieces], dual[pieces] = np.where(turned, centred, (slack[pieces], dual[pieces]))
-            is_idle[pieces] ^= turned
-            self.iterate = iterate = iterate._replace(slack=slack, dual=dual, is_idle=is_idle)
-            found = losses.smoothed(x, others, problem.smoothing(iterate), change)
-
-        kinks, slack, share = losses.kinks, iterate.slack[pieces], iterate.dual[pieces]
-        # Each piece and its slack add up to the same level. It is read where the slack is least, and so most exact.
-        level = kinks.spread(kinks.sum(share / slack * (found.pieces + slack)) / kinks.sum(share / slack))
-        noise = _ROUNDING * (
-            np.abs(found.pieces) + np.abs(level) + kinks.spread(kinks.max(np.abs(found.pieces_change)))
-        )
-        excess = np.nan_to_num(found.pieces + slack - level)
-        self._piece_excess = np.where(np.abs(excess) > noise, excess, 0.0)
-        misjudged = np.maximum(found.weights, 0.0) * share * (slack + np.abs(excess))
-        self.kink_gap = np.bincount(losses.piece_owners, misjudged, problem.owners.players)
-        return np.where(self._is_kinked, found.gradient, gradient)
-
-    def _share_change(
-        self, moved: np.ndarray | float, barrier: np.ndarray | float, constant: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The steps of the pieces' slacks and shares. With `constant` 0, only their part that is linear in the rest."""
-        problem, iterate = self.problem, self.iterate
-        assert problem.losses is not None
-        kinks, slack, share = problem.losses.kinks, iterate.slack[problem.pieces], iterate.dual[problem.pieces]
-        give, rise = share / slack, moved + constant * self._piece_excess
-        pull = barrier * iterate.weight[problem.pieces] / slack - constant * share
-        mean = kinks.spread(kinks.sum(give * rise) / kinks.sum(give))
-        ds = mean - rise + kinks.spread((kinks.sum(pull) + constant * (kinks.sum(share) - 1)) / kinks.sum(give))
-        dy = pull - give * ds
-        # The stiffest piece's share is what the others leave, which is more exact than its own equation.
-        return ds, dy - give * kinks.spread((kinks.sum(dy) + constant * (kinks.sum(share) - 1)) / kinks.sum(give))
-
-    def _kink_force(self, share_change: np.ndarray) -> np.ndarray:
-        return self._kink_change(np.zeros_like(self.x), np.zeros_like(self.objective.others), share_change)[0]
-
-    def _pieces_change(self, dx: np.ndarray, observed: np.ndarray | None) -> np.ndarray:
-        coupling, others = (
-            self.objective.coupling,
-            np.zeros_like(self.objective.others) if observed is None else observed,
-        )
-        if self._in_total and coupling is not None:
-            others = others - coupling.sensitivity(self.x).seen @ dx / coupling.divisor
-        return self._kink_change(dx, others + self._shift, np.zeros(len(self._piece_excess)))[1]
-
-    def _kink_change(self, *change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        assert self.problem.losses is not None
-        smoothing = self.problem.smoothing(self.iterate)
-        found = self.problem.losses.smoothed(self.x, self.objective.others, smoothing, change)  # type: ignore[arg-type]
-        return np.nan_to_num(found.gradient_change), np.nan_to_num(found.pieces_change)

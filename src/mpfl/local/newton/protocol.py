@@ -58,7 +58,7 @@ class Numbers(NamedTuple):
 
     barrier: Any = 0.0
     step: Any = 1.0
-    """With `STEP`, what the server expects of each player; with `TAKE`, the step; with `DEVIATE`, who goes."""
+    """With `STEP`, the longest step; with `TAKE`, the step; with `DEVIATE`, who goes."""
     keep: Any = 0.0
     """The share of a slack or a dual that one step leaves at least."""
     size: Any = 0.0
@@ -103,6 +103,8 @@ class Counts(NamedTuple):
     """Of players, with each linearisation."""
 
     undefined: Any = 0
+    doubtful: Any = 0
+    """Whose loss is undefined or newly not convex, which a forecast outside its domain could explain."""
     singular: Any = 0
     nonconvex: Any = 0
     off_pattern: Any = 0

@@ -1,6 +1,8 @@
 """The players' rounds under the Newton solver."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from mpfl.local.newton.iterate import Iterate, Problem
 from mpfl.local.newton.linearisation import REGULARISATION, Direction, Linearisation
 from mpfl.local.newton.protocol import LINEARISING, TRIAL_STEPS, Action, Counts, Facts, Numbers, Orders, Report
 from mpfl.local.newton.response import Responses
-from mpfl.local.newton.steps import advance, is_unsettled, limit, longest_step
+from mpfl.local.newton.steps import advance, corrected, is_halving, is_unsettled, limit, longest_step
 from mpfl.local.objective import OwnObjective
 from mpfl.local.sets import Sets
 from mpfl.messages.message import Values
@@ -33,8 +35,6 @@ class _State:
     numbers: np.ndarray
     point: np.ndarray
     """The announced observation, and then the prices."""
-    seen: np.ndarray
-    """The part of an announced total that stands for each player itself."""
     responds: np.ndarray
     """Whether a player has met negative curvature, and so moves to a best response before it linearises."""
     steps: np.ndarray
@@ -48,6 +48,8 @@ class _State:
     multipliers: np.ndarray
     pattern: np.ndarray
     move: np.ndarray
+    halved: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
+    """For each pair, in how many steps in a row its slack and its dual have fallen alike."""
     iterate: Iterate | None = None
     accepted: Iterate | None = None
     direction: Direction | None = None
@@ -74,7 +76,7 @@ class NewtonWork(Work):
         multipliers = np.zeros(len(self._problem.row_owners.index))
         self._state = _State(
             x,
-            *[nothing] * 4,
+            *[nothing] * 3,
             nobody,
             1.0 + nobody,
             0 * x,
@@ -122,7 +124,7 @@ class NewtonWork(Work):
                 state.iterate = state.accepted
             case Action.TRY:
                 state.move, point = announcement["move"].astype(float), state.point
-                state.direction = self._direction(state.move, numbers.barrier)
+                state.direction = self._directions(state.move)(numbers.barrier * state.iterate.weight)
             case Action.TAKE:
                 assert state.iterate
                 assert state.direction
@@ -139,7 +141,7 @@ class NewtonWork(Work):
         if orders.action in LINEARISING and state.iterate is not None:
             state.x = self._sets.inside(state.iterate.x)
         if orders.action not in (Action.STEP, Action.FINISH, Action.REST):
-            state.seen, state.is_rough = self._coupling.seen(state.x), np.ones_like(state.is_rough)
+            state.is_rough, state.halved = np.ones_like(state.is_rough), state.halved[:0]
         if orders.action not in (Action.FINISH, Action.REST):
             state.answers = {}
         state.point, self._here = np.asarray(point, float), None
@@ -222,7 +224,7 @@ class NewtonWork(Work):
 
     def _linearise(self, orders: Orders) -> tuple[Values, Counts]:
         state, problem, coupling = self._state, self._problem, self._coupling
-        objective = self._objective(state.point, state.seen)
+        objective = self._objective(state.point, coupling.seen(state.x))
         iterate = state.iterate or self._first_iterate(objective)
         if state.iterate is not None and state.responds.any() and not orders.safeguarded:
             iterate = self._respond(objective, iterate)
@@ -231,11 +233,13 @@ class NewtonWork(Work):
             exact = coupling.others(
                 self._split(state.point)[0].astype(np.longdouble), coupling.seen(self._sets.inside(iterate.x))
             )
+            # Rounding in what a kink observes would pass for a force.
             shift = (exact - objective.others).astype(float)
+            shift *= ~coupling.others_owners.spread(self._losses.is_kinked) | (np.abs(shift) > 1e-15 * np.abs(exact))
         here = self._here = Linearisation(problem, iterate, objective, coupling.is_summed, shift)
         weight = REGULARISATION * 1000.0 ** (np.maximum(orders.regularise, here.is_singular) - 1)
         weight = weight * (here.is_singular | (orders.regularise > 0))
-        here.factorise(self._owners.spread(weight) * here.stiffness)
+        here.factorise(self._owners.spread(weight) * here.stiffness, halving=state.halved >= 2)
 
         outputs, uplink = self._responses.outputs(here.x), self._outputs(here.x, state.point)
         uplink["move"], uplink["per_barrier"] = (outputs @ move for move in here.free_moves())
@@ -251,7 +255,9 @@ class NewtonWork(Work):
             Report(gap.sum(), pairs.sum(), state.steps.sum(), here.squared_residual(), energy, *squares)
         )
         self._is_undefined = here.is_undefined
-        return uplink, Counts(here.is_undefined.sum(), here.is_singular.sum(), state.responds.sum(), is_off_pattern)
+        is_doubtful = here.is_undefined | (here.is_nonconvex & ~state.responds & ~self._losses.is_kinked)
+        counts = here.is_undefined, is_doubtful, here.is_singular, state.responds
+        return uplink, Counts(*map(np.sum, counts), is_off_pattern)
 
     def _first_iterate(self, objective: OwnObjective) -> Iterate:
         """A loss that is not quadratic says little at a start far from its minimum, so its player first goes there."""
@@ -274,23 +280,24 @@ class NewtonWork(Work):
         reached = found.iterate._replace(weight=0 * iterate.weight, length=iterate.length, energy=iterate.energy)
         return problem.choose(responds & ~found.is_unbounded & ~found.is_undefined, reached, iterate)
 
-    def _direction(self, move: np.ndarray, barrier: float) -> Direction:
+    def _directions(self, move: np.ndarray) -> Callable[[np.ndarray | None], Direction]:
+        """The Newton steps, by the products aimed at, when the point makes this move."""
         assert self._here is not None
         observation, prices = self._split(move.astype(float))
         force = prices @ self._coupling.sensitivity(self._here.x).usage if len(prices) else 0.0
-        return self._here.direction(
-            np.full(self._owners.players, barrier), self._coupling.others(observation, 0.0), force
-        )
+        return partial(self._here.direction, observed=self._coupling.others(observation, 0.0), force=force)
 
     def _step(self, move: np.ndarray, to_zero: np.ndarray | None, point: np.ndarray, numbers: Numbers) -> None:
-        state, problem, coupling, here = self._state, self._problem, self._coupling, self._here
+        state, problem, here = self._state, self._problem, self._here
         assert here is not None
-        iterate, direction = here.iterate, self._direction(move, numbers.barrier)
-        affine = direction if to_zero is None else self._direction(to_zero, 0.0)
-        self._estimate(here, affine, state.point + (move if to_zero is None else to_zero), numbers.tol)
+        iterate = here.iterate
+        direction, steps = corrected(
+            problem, iterate, self._directions(move), numbers.barrier * iterate.weight, numbers.keep
+        )
+        affine = direction if to_zero is None else self._directions(to_zero)(None)
+        steps = np.minimum(steps, numbers.step)
+        self._estimate(here, affine, state.point + (move if to_zero is None else to_zero), numbers)
 
-        state.seen = coupling.seen(here.x) + numbers.step * (coupling.sensitivity(here.x).seen @ direction.x)
-        steps = longest_step(problem, iterate, direction, 1 - numbers.keep)
         state.iterate = advance(problem, iterate, direction, steps)
         for _ in range(0 if self._losses.is_constant.all() else _MOST_RETREATS):
             x = self._sets.inside(state.iterate.x)
@@ -298,14 +305,19 @@ class NewtonWork(Work):
                 break
             steps = np.where(is_undefined, steps / 2, steps)
             state.iterate = advance(problem, iterate, direction, steps)
-        state.steps = steps
+        halves = is_halving(iterate, affine) & problem.pairs.spread(steps > 0.9)
+        state.steps, state.halved = (
+            steps,
+            halves * (1 + np.minimum(state.halved, 1) if len(state.halved) else np.uint8(1)),
+        )
 
-    def _estimate(self, here: Linearisation, affine: Direction, point: np.ndarray, tol: float) -> None:
+    def _estimate(self, here: Linearisation, affine: Direction, point: np.ndarray, numbers: Numbers) -> None:
         """Where the equilibrium seems to be, and how sure that is."""
         state, owners = self._state, self._owners
         state.candidate, state.multipliers = limit(here, affine)
-        is_short = owners.any(np.abs(affine.x) > _OWN_DIGITS * tol * (np.abs(here.x) + here.length / 100))
-        is_shrinking = owners.norm(affine.x / here.length) < 0.75 * owners.norm(state.affine / here.length)
+        own_size = np.abs(here.x) + np.minimum(here.iterate.length, numbers.size) / 100
+        is_short = owners.any(np.abs(affine.x) > _OWN_DIGITS * numbers.tol * own_size)
+        is_shrinking = owners.norm(affine.x / own_size) < 0.75 * owners.norm(state.affine / own_size)
         state.is_rough = (is_short & is_shrinking) | is_unsettled(self._problem, here.iterate, affine)
         state.change, state.affine = np.array(((affine.x - state.affine) ** 2).sum()), affine.x
         state.candidate_point = point
@@ -315,7 +327,7 @@ class NewtonWork(Work):
         state, problem, coupling = self._state, self._problem, self._coupling
         assert state.iterate
         assert state.direction
-        longest, merits, outputs = longest_step(problem, state.iterate, state.direction, 0.999).min(), [], []
+        longest, merits, outputs = longest_step(problem, state.iterate, state.direction, 1e-3).min(), [], []
         for step in (*TRIAL_STEPS, 0.0):
             trial = advance(problem, state.iterate, state.direction, 0 * state.steps + min(step, longest))
             point, x = state.point + step * state.move, self._sets.inside(trial.x)
@@ -349,5 +361,5 @@ class NewtonWork(Work):
         goes = ~state.answers["content"] & (randomness.uniform(streams, ()) < numbers.step)
         goes &= ~self._owners.any(~(np.abs(state.answers["deviations"]) < 1e30))
         state.x = np.where(self._owners.spread(goes), state.answers["deviations"], state.candidate)
-        state.responds = state.responds | (state.answers["searched"] & ~self._losses.is_kinked)
+        state.responds = state.responds | state.answers["searched"]
         self._state = replace(state, iterate=None, accepted=None)

@@ -1,7 +1,7 @@
 """The `abs`, `maximum`, `minimum`, `relu`, `clip`, `max` and `min` of a traced loss, each as a maximum of pieces.
 
-The solver chooses the slope of max(u₁, …, uₖ): Σ θⱼ·duⱼ, for shares θ that add up to 1. A kink of the loss is then a
-complementarity between θⱼ and max u − uⱼ, which the barrier treats like any other.
+The solver treats t = max(u₁, …, uₖ) as its epigraph: t = uⱼ + sⱼ with slacks sⱼ > 0, and the slope is Σ θⱼ·duⱼ for
+shares θⱼ > 0 that add up to 1. Each sⱼ and θⱼ are then a complementary pair, which the barrier treats like any other.
 """
 
 import math
@@ -33,9 +33,9 @@ class Smoothing(NamedTuple):
     """For each piece of each kink."""
 
     share: Array
-    """θ."""
-    give: Array
-    """How much θ grows with the piece: the maximum's Hessian is diag(give) − give·giveᵀ/Σ give."""
+    slack: Array
+    lift: Array
+    """Zero. It is added to the value, so that a derivative can be taken in it."""
     exact: Array
     """Whether the kink is left as it is."""
 
@@ -90,16 +90,13 @@ def kink_sizes(group: Any) -> np.ndarray:
     return np.repeat([shape[-1] for shape in shapes], [math.prod(shape[:-1]) for shape in shapes]).astype(int)
 
 
-def smoothed_loss(member: Any, own: Array, others: Array, smoothing: Smoothing, offsets: Array) -> tuple[Array, Array]:
-    """A member's mean loss with its kinks' derivatives replaced, and their pieces.
-
-    `offsets`, which are zero, are added to the maxima: the derivative in them is negative where a kink is concave.
-    """
+def smoothed_loss(member: Any, own: Array, others: Array, smoothing: Smoothing) -> tuple[Array, Array]:
+    """A member's mean loss with its kinks smoothed, and their pieces."""
     program, kinks = member.loss.program, structure_of(member.loss.program).kinks
     shapes = [_shape(kink, member) for kink in kinks]
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
     settings = [
-        [each[end - math.prod(shape) : end].reshape(shape) for each in (*smoothing, offsets)]
+        [each[end - math.prod(shape) : end].reshape(shape) for each in smoothing]
         for shape, end in zip(shapes, ends, strict=True)
     ]
 
@@ -153,11 +150,26 @@ def _pieces(step: Step, values: Values) -> tuple[int, Array]:
     return sign, jnp.where(sign * pieces == -jnp.inf, -_FAR, sign * pieces)
 
 
-def _maximum(pieces: Array, share: Array, give: Array, exact: Array, offsets: Array) -> Array:
-    """It has the true maximum's value, and the first and second derivatives that it is given."""
-    held = jax.lax.stop_gradient(pieces)
-    change = pieces - held
-    spread = change - (give / give.sum(-1, keepdims=True) * change).sum(-1, keepdims=True)
-    is_largest = jnp.arange(pieces.shape[-1]) == held.argmax(-1)[..., None]
-    terms = jnp.where(exact, is_largest * change, share * change + give * spread**2 / 2)
-    return held.max(-1) + (terms + offsets).sum(-1)
+def _maximum(pieces: Array, share: Array, slack: Array, lift: Array, exact: Array) -> Array:
+    """The value t − m and the slopes θ, as they move with the pieces while each product m = sⱼ·θⱼ stays as it is.
+
+    Away from the kink t − m is the maximum to within m², which matters where it is the piece of another kink.
+    """
+    held, give = jax.lax.stop_gradient(pieces), jax.lax.stop_gradient(share / slack)
+    weights, change = give / give.sum(-1, keepdims=True), pieces - held
+    rise = (weights * change).sum(-1, keepdims=True)
+    level = (weights * (held + slack)).sum(-1) - jax.lax.stop_gradient(share * slack).mean(-1) + rise[..., 0]
+    smooth = _with_slopes(level, pieces, share + give * (change - rise))
+    return jnp.where(exact[..., 0], pieces.max(-1), smooth) + lift.mean(-1)
+
+
+@jax.custom_jvp
+def _with_slopes(level: Array, pieces: Array, slopes: Array) -> Array:
+    return level
+
+
+@_with_slopes.defjvp
+def _first_derivative(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Only the gradient uses this rule. Its own derivatives follow `level` and `slopes`."""
+    level, _, slopes = primals
+    return level, (slopes * tangents[1]).sum(-1)

@@ -28,7 +28,7 @@ class Smoothed(NamedTuple):
     gradient: Array
     pieces: Array
     weights: Array
-    """For each piece, the loss's derivative in its maximum."""
+    """The loss's derivative in each lift."""
     gradient_change: Array
     pieces_change: Array
 
@@ -59,7 +59,7 @@ class SecondOrder:
             x, others = np.split(np.random.default_rng(0).uniform(0.1, 1, (len(group), inputs)), [self._size], axis=1)
             ones = np.ones((len(group), self.kink_sizes.sum()))
             try:
-                self.hessians(x, others, Smoothing(ones, ones, ones < 0) if ones.size else None)
+                self.hessians(x, others, Smoothing(ones, ones, 0 * ones, ones < 0) if ones.size else None)
             except TooDense:
                 return False
         return True
@@ -92,7 +92,7 @@ class SecondOrder:
         return self._known
 
     def smoothed(self, x: np.ndarray, others: np.ndarray, smoothing: Smoothing, change: tuple[Array, ...]) -> Smoothed:
-        """`change` is one of `x`, of `others` and of the shares."""
+        """`change` is one of `x`, of `others`, of the shares and of the lifts."""
         return to_numpy(_smoothed(self.group, x, others, smoothing, change))
 
 
@@ -113,8 +113,7 @@ def _products(group: Group, x: Array, others: Array, smoothing: Smoothing | None
             own, seen = point[: len(x)], point[len(x) :]
             if smoothing is None:
                 return Objective(member, seen).value_and_gradient(own)[::-1]
-            offsets = jnp.zeros_like(smoothing.share)
-            return jax.value_and_grad(lambda own: smoothed_loss(member, own, seen, smoothing, offsets)[0])(own)[::-1]
+            return jax.value_and_grad(lambda own: smoothed_loss(member, own, seen, smoothing)[0])(own)[::-1]
 
         def along(direction: Array) -> tuple[Array, Array, Array]:
             return jax.jvp(gradient, (jnp.concatenate([x, others]),), (direction,), has_aux=True)
@@ -131,12 +130,15 @@ def _products(group: Group, x: Array, others: Array, smoothing: Smoothing | None
 @kernel
 def _smoothed(group: Group, x: Array, others: Array, smoothing: Smoothing, change: tuple[Array, ...]) -> Smoothed:
     def smoothed(member: Group, x: Array, others: Array, smoothing: Smoothing, change: tuple[Array, ...]) -> Smoothed:
-        def gradient(x: Array, others: Array, share: Array) -> tuple[tuple[Array, Array], Array]:
-            differentiate = jax.grad(smoothed_loss, (1, 4), has_aux=True)
-            (slope, weights), pieces = differentiate(member, x, others, smoothing._replace(share=share), 0 * share)
+        def loss(x: Array, others: Array, share: Array, lift: Array) -> tuple[Array, Array]:
+            return smoothed_loss(member, x, others, smoothing._replace(share=share, lift=lift))
+
+        def gradient(*point: Array) -> tuple[tuple[Array, Array], Array]:
+            (slope, weights), pieces = jax.grad(loss, (0, 3), has_aux=True)(*point)
             return (slope, pieces), weights
 
-        found, changes, weights = jax.jvp(gradient, (x, others, smoothing.share), change, has_aux=True)
+        point = x, others, smoothing.share, smoothing.lift
+        found, changes, weights = jax.jvp(gradient, point, change, has_aux=True)
         return Smoothed(*found, weights, *changes)
 
     return group.map(smoothed, x, others, smoothing, change)

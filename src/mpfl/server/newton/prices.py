@@ -7,6 +7,7 @@ from scipy import sparse
 
 from mpfl.game.shared import SharedConstraints
 from mpfl.local.newton.iterate import sides_of
+from mpfl.local.newton.steps import shortened
 
 
 class Prices(NamedTuple):
@@ -22,7 +23,7 @@ class Prices(NamedTuple):
 
     def longest_step(self, move: "Prices", keep: float) -> float:
         shrinking = np.maximum(-move.slack / self.slack, -move.price / self.price)[self.weight > 0]
-        return float(min(1.0, keep / shrinking.max(initial=1e-300)))
+        return float(shortened(shrinking.max(initial=0.0), keep))
 
     def moved(self, move: "Prices", step: float) -> "Prices":
         return Prices(self.price + step * move.price, self.slack + step * move.slack, self.weight)

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.linalg import norm
 
 from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted, Work
@@ -29,6 +28,8 @@ _PATIENCE = 10
 _MOST_COMMON_STEPS = 30
 """The safeguard's steps without progress, after which the run has stalled."""
 _MOST_RESTARTS = 6
+_ENDING = 1000
+"""Within this many times the tolerance, steps aim straight at a zero barrier."""
 _FINEST_TOL = 1e-12
 
 
@@ -261,7 +262,7 @@ class Newton(ServerStrategy):
         aggregation, observed = self._aggregation, self._aggregation.observed
         report, counts, facts = Report(*received["report"]), Counts(*received["counts"]), Facts(*state.facts)
         surplus = received["seen"] if aggregation.layout.is_summed else received["seen"] - state.point[:observed]
-        last, usage = state.outputs[:observed], received["usage"]
+        usage = received["usage"]
         seen = state.point[:observed] + surplus if aggregation.layout.is_summed else received["seen"]
         state.outputs, state.total = np.concatenate([seen, usage]), seen
         if Orders(*state.orders).action == Action.STEP and (verdict := self._judge(state, report, counts, received)):
@@ -269,9 +270,6 @@ class Newton(ServerStrategy):
 
         is_undefined = counts.undefined or not all(
             np.isfinite(received[name]).all() for name in ("move", "response") if name in received
-        )
-        is_missed = (
-            state.is_forecast and not counts.nonconvex and norm(surplus) > 0.5 * norm(seen - last) + 1e-3 * norm(seen)
         )
         true_point, was_forecast, state.is_forecast = (
             np.concatenate([seen, state.point[observed:]]),
@@ -281,7 +279,9 @@ class Newton(ServerStrategy):
         if is_undefined and state.bits == 32:
             state.bits = 64
             return self._announce(state, Action.STAY)
-        if is_missed or (is_undefined and (was_forecast or (not len(state.accepted_point) and state.idle < 2))):
+        if (was_forecast and (is_undefined or counts.doubtful)) or (
+            is_undefined and not len(state.accepted_point) and state.idle < 2
+        ):
             state.idle += 1
             return self._announce(state, Action.STAY, point=true_point)
         if is_undefined and not len(state.accepted_point):
@@ -314,7 +314,7 @@ class Newton(ServerStrategy):
         pairs = report.pairs + len(products)
         gap = (report.gap + products.sum()) / max(pairs, 1)
         residual = report.residual + self._residual(state, surplus, usage, state.point, prices)
-        merit = math.sqrt(residual / (self.setting.roster.dimension + pairs)) + gap
+        merit = residual / (self.setting.roster.dimension + pairs) + gap
         is_better = merit <= state.least_merit / 2
         if is_better or state.error <= state.least_error / 2 < math.inf:
             state.idle = 0
@@ -354,7 +354,7 @@ class Newton(ServerStrategy):
 
         if state.barrier:
             state.barrier = (
-                max(state.barrier, gap, merit) if Orders(*state.orders).action == Action.RETURN else state.barrier
+                max(state.barrier, merit) if Orders(*state.orders).action == Action.RETURN else state.barrier
             )
             move = solve(state.barrier)
             state.move, state.prices_move = move.point, np.array(move.prices)
@@ -363,9 +363,13 @@ class Newton(ServerStrategy):
 
         steps = report.steps / len(self.setting.roster)
         centring = min(0.5, max(1e-3, (gap / state.gap) ** 1.5, (1 - steps) / 2)) if state.gap else 0.2
-        barrier, keep, state.gap = max(gap * centring, 1e-60), min(0.05, max(gap, 1e-3)), gap
+        # Near the end, centring would only wander along a continuum of equilibria.
+        is_ending = (
+            pairs > 0 and state.error * gap <= _ENDING * self._tol * self._size(state) * state.gap and state.is_settled
+        )
+        barrier, keep, state.gap = (0.0, 1e-4, gap) if is_ending else (gap * centring, centring / 20, gap)
         affine = solve(0.0)
-        move = solve(barrier) if pairs else affine
+        move = solve(barrier) if pairs and barrier else affine
         self._estimate(state, affine, rows.jacobian, rows.values, reach[observed:])
         dtype = (
             np.float32
@@ -374,17 +378,18 @@ class Newton(ServerStrategy):
             and is_first
             else np.float64
         )
-        step = prices.longest_step(move.prices, 1 - keep)
+        longest = 0.99 if is_ending else 1.0
+        step, steps = min(longest, prices.longest_step(move.prices, keep)), longest if is_ending else steps
         state.prices = np.array(prices.moved(move.prices, step))
         point = state.point + move.point.astype(dtype)
         is_implied = not pairs and not facts.nonlinear and not self.setting.roster.view.personal
         if not is_implied:
             point = np.concatenate([seen + steps * (point[:observed] - seen), state.prices[0] @ rows.jacobian])
         state.is_forecast = bool(facts.nonlinear)
-        numbers = Numbers(barrier, steps, keep, 0.0 if is_first else self._size(state), self._tol)
+        numbers = Numbers(barrier, longest, keep, 0.0 if is_first else self._size(state), self._tol)
         announcement = self._announce(state, Action.STEP, numbers, None if is_implied else point, accept)
         state.point, announcement["move"] = point, aggregation.announced(move.point, dtype)
-        if pairs:
+        if move is not affine:
             announcement["affine"] = aggregation.announced(affine.point)
         if (
             is_first
@@ -477,7 +482,7 @@ class Newton(ServerStrategy):
             ratios = trial.products() / state.barrier
             residual += self._residual(state, surplus, usage, point, trial)
             merit = residual / state.barrier**2 + deviation + (ratios - 1 - np.log(ratios)).sum()
-            merits.append(merit if step <= prices.longest_step(move, 0.999) else math.nan)
+            merits.append(merit if step <= prices.longest_step(move, 1e-3) else math.nan)
         passed = np.flatnonzero(np.array(merits[:-1]) < merits[-1] * (1 - 1e-4 * TRIAL_STEPS))
         if not len(passed):
             return self._stall(state)
