@@ -29,6 +29,7 @@ nav:
       - how-to/personalized.md
       - how-to/charging.md
       - how-to/python-game.md
+      - how-to/population.md
       - how-to/oracle.md
       - how-to/compare-methods.md
       - how-to/checkpoints.md

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mpfl.errors import InputError
-from mpfl.storage.tables.writing import write_csv
+from mpfl.storage.tables.writing import write_columns
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Sheet:
 
     def write(self, folder: Path, *, private: bool = False) -> None:
         """Save it as a CSV file in the folder."""
-        write_csv(folder / self.file_name, self.header, self.rows(), private=private)
+        write_columns(folder / self.file_name, self.header, self.columns, private=private)
 
 
 @dataclass(frozen=True)

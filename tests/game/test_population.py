@@ -1,3 +1,5 @@
+import csv
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from scipy.optimize import LinearConstraint
 
 import mpfl
+from mpfl.storage.tables import writing
 
 COUNT, SIZE = 7, 3
 RANDOM = np.random.default_rng(0)
@@ -134,3 +137,19 @@ def test_no_player_is_built_for_each_member(monkeypatch, tmp_path):
 def test_a_fault_is_named(changes, message):
     with pytest.raises(mpfl.InputError, match=message):
         mpfl.solve(mpfl.Game([population(**changes)], mpfl.Sum()))
+
+
+def test_a_long_result_is_saved_as_a_short_one_is(tmp_path, monkeypatch):
+    names = ["=1+1", 'a "b", c', "é", *"defg"]
+    result = mpfl.solve(mpfl.Game([population(names=names)], mpfl.Sum()))
+    mpfl.save_result(result, tmp_path / "short")
+    monkeypatch.setattr(writing, "_LONG", 1)
+    mpfl.save_result(result, tmp_path / "long")
+
+    def cells(folder, name):
+        with (tmp_path / folder / name).open(encoding="utf-8", newline="") as file:
+            return [float(cell) if cell[0] in "-0123456789" else cell for row in csv.reader(file) for cell in row]
+
+    for name in ("strategies.csv", "check.csv"):
+        assert cells("long", name) == cells("short", name)
+    assert cells("long", "strategies.csv")[3:6] == ["'=1+1", "x[0]", result.x[0][0]]

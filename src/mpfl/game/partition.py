@@ -27,6 +27,13 @@ def runs(labels: Iterable[Any]) -> Iterator[tuple[Any, int, int]]:
         yield listed[start], start, stop
 
 
+def pieces(flat: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """The vectors of these lengths that are joined in `flat`."""
+    if (lengths == lengths[0]).all():
+        return list(flat.reshape(len(lengths), lengths[0]))
+    return np.split(flat, np.cumsum(lengths)[:-1])
+
+
 class Partition(Part):
     """Players sorted into classes whose members have vectors of one length."""
 

@@ -121,5 +121,5 @@ def strategies_sheet(result: Result) -> Sheet:
         return Sheet(
             "total", "The strategies stay with the players", ["players", "total"], [["all"], [total]], brief=True
         )
-    strategies = [Shape.of(strategy).ravel(strategy) for strategy in result.x]
+    strategies = [each.ravel() if type(each) is np.ndarray else Shape.of(each).ravel(each) for each in result.x]
     return Sheet("strategies", "Strategies", ["player", "strategy"], [result.names, strategies], brief=True)

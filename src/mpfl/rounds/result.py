@@ -8,6 +8,7 @@ import numpy as np
 
 from mpfl.errors import MpflError
 from mpfl.game.learner import Spent
+from mpfl.game.partition import pieces
 from mpfl.game.roster import Roster
 from mpfl.status import Status as Status
 
@@ -102,7 +103,7 @@ class Result:
 def from_report(roster: Roster, report: Mapping[str, np.ndarray], status: Status) -> dict[str, Any]:
     """The fields of a result that are the players' own: `x`, `check` and `duals`, as far as their report has them."""
     checked = "content" in report and status not in _UNCHECKED
-    duals = np.split(report["duals"], np.cumsum(report["dual_counts"].astype(int))[:-1]) if "duals" in report else None
+    duals = pieces(report["duals"], report["dual_counts"].astype(int)) if "duals" in report else None
     return {
         "x": roster.unravel(report["x"]) if "x" in report else None,
         "check": EquilibriumCheck.of(roster, report) if checked else None,

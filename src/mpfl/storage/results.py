@@ -6,6 +6,8 @@ import os
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,7 +24,7 @@ from mpfl.game.weights import is_torch, to_host
 from mpfl.rounds.result import EquilibriumCheck, Result, Status
 from mpfl.storage.folder import Destination
 from mpfl.storage.inputs import damage_refused, require_archive
-from mpfl.storage.tables.writing import write_csv
+from mpfl.storage.tables.writing import Labels, write_columns
 from mpfl.summary import Sheet
 from mpfl.text import some
 
@@ -52,7 +54,9 @@ def write_result(result: Result, folder: Path) -> None:
     """Write the `FILES` of a result into an empty folder."""
     layouts: dict[str, int] = {}
     leaves: list[np.ndarray] = []
-    used = [layouts.setdefault(json.dumps(_layout(strategy, leaves)), len(layouts)) for strategy in result.x or ()]
+    used: list[int] = []
+    for layout, count in _layouts(result.x or [], leaves):
+        used += [layouts.setdefault(json.dumps(layout), len(layouts))] * count
     totals: list[np.ndarray] = []
     described = {"format": "mpfl result", "version": FORMAT_VERSION, **describe(result)}
     header = described | {"names": result.names, "layouts": list(map(json.loads, layouts))}
@@ -69,7 +73,7 @@ def write_result(result: Result, folder: Path) -> None:
     }
     if result.check and result.check.deviations is not None:
         deviations: list[np.ndarray] = []
-        _layout(result.check.deviations, deviations)
+        _layouts(result.check.deviations, deviations)
         arrays["check.deviations"] = _joined(deviations)
     if result.duals is not None:
         arrays |= {"duals": _joined(result.duals), "dual_counts": np.array(list(map(len, result.duals)))}
@@ -80,9 +84,12 @@ def write_result(result: Result, folder: Path) -> None:
     write_json(folder / "result.json", described)
     if result.x is not None:
         entries = [list(_entries(layout)) for layout in header["layouts"]]
-        places = ((name, entry) for name, layout in zip(result.names, used, strict=True) for entry in entries[layout])
-        rows = ((*place, value) for place, value in zip(places, map(float, arrays["x"]), strict=True))
-        write_csv(folder / "strategies.csv", ["player", "entry", "value"], rows)
+        counts, layout = np.array(list(map(len, entries))), arrays["layout"]
+        sizes = counts[layout]
+        shifts = (np.cumsum(counts) - counts)[layout] - (np.cumsum(sizes) - sizes)
+        players = Labels(result.names, np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
+        places = Labels(list(chain.from_iterable(entries)), np.arange(sizes.sum()) + np.repeat(shifts, sizes))
+        write_columns(folder / "strategies.csv", ["player", "entry", "value"], [players, places, arrays["x"]])
     Sheet("history", "History", list(result.history), list(result.history.values())).write(folder)
     if check := result.check:
         columns: list[Any] = [check.names, check.gains, check.distances, check.content]
@@ -168,6 +175,14 @@ def _children(node: Any) -> list[tuple[str | int, Any]] | None:
     return [(key if isinstance(key, int) else str(key), child) for key, (_, child) in zip(keys, keyed, strict=True)]
 
 
+def _layouts(strategies: Sequence[Any], leaves: list[np.ndarray]) -> list[tuple[Any, int]]:
+    """`_layout` for each strategy, and how many in a row it stands for. Arrays of one shape are taken together."""
+    if set(map(type, strategies)) == {np.ndarray} and len(set(map(attrgetter("shape"), strategies))) == 1:
+        leaves.append(np.array(strategies, dtype=np.float64))
+        return [(strategies[0].shape, len(strategies))]
+    return [(_layout(strategy, leaves), 1) for strategy in strategies]
+
+
 def _layout(node: Any, leaves: list[np.ndarray]) -> Any:
     """Describe a pytree as JSON, and add its arrays to `leaves`. An array is its shape, and a function is null."""
     if type(node) is np.ndarray or (is_numeric(node) and _children(node) is None):
@@ -229,6 +244,8 @@ def _read(path: Path, arrays: Mapping[str, np.ndarray]) -> Result:
 def _built(layouts: list[Any], flat: np.ndarray) -> list[Any]:
     """The inverse of `_layout`, for several pytrees whose numbers are joined."""
     flat, position = flat.astype(np.float64), 0
+    if layouts and isinstance(layouts[0], list) and layouts[0] and layouts.count(layouts[0]) == len(layouts):
+        return list(flat.reshape(len(layouts), *layouts[0]))
 
     def build(layout: Any) -> Any:
         nonlocal position

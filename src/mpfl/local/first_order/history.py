@@ -22,9 +22,8 @@ class History:
 
     @staticmethod
     def empty(memory: int, outputs: int, residuals: int) -> "History":
-        shapes = outputs, residuals, (memory, outputs), (memory, residuals)
-        output, residual, output_ring, residual_ring = map(np.zeros, shapes)
-        return History(output, residual, output_ring, residual_ring)
+        rings = np.zeros((memory, outputs)), np.zeros((memory, residuals))
+        return History(np.zeros(outputs), np.zeros(residuals), *rings)
 
     @property
     def newest(self) -> int:
