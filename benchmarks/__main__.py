@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-BENCHMARKS = ["default_solver", "rounds", "peer", "features", "sweeps", "scale", "federation", "drill", "cluster"]
+BENCHMARKS = [
+    "default_solver",
+    "rounds",
+    "peer",
+    "features",
+    "sweeps",
+    "scale",
+    "population",
+    "federation",
+    "drill",
+    "cluster",
+]
 START_RAY = {"features", "cluster"}
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
