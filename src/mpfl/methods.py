@@ -41,6 +41,8 @@ def train(
     participation: float = 1.0,
     patience: int | None = 10,
     monitor: str | None = None,
+    quorum: int | None = None,
+    grace: float = 30.0,
 ) -> Method:
     """The method for learners: local steps of an optimiser, and compressed increments up and down.
 
@@ -58,9 +60,11 @@ def train(
         participation: The share of the learners, drawn anew in each round, who take part in it.
         patience: End when no score on validation data has improved for this many rounds. `None` never does.
         monitor: The one score to watch for that: `"validation_loss"` or a metric's name.
+        quorum: In a federation, go on without the late or absent once this many learners are ready. By default, wait.
+        grace: How many seconds the rest are then given.
     """
     local = LocalTraining(optimizer, learning_rate, local_steps, batch_size)
-    return Method(None, server=Train(local, compression, participation, patience, monitor), name="train")
+    return Method(None, server=Train(local, compression, participation, patience, monitor, quorum, grace), name="train")
 
 
 def pearl_sgd(step_size: StepSize, local_steps: int, batch_size: int | None = None) -> Method:

@@ -281,12 +281,16 @@ class _Member:
             saved = {f"trainer.{name}": array for name, array in self.trainer.snapshot().items()}
         vectors = {"copy": self._copy.copy(), "view": self.view.copy(), "others": self._others.copy()}
         counts = np.array([self._samples_seen, self._calls, self.has_turn])
+        if self._unsettled is not None:
+            vectors |= {"unsettled": np.zeros_like(self._copy)}
+            vectors["unsettled"][self._unsettled[0]] = self._unsettled[1]
         taken = np.array(self._account.taken if self._account else (), np.float64)
         return saved | vectors | {"counts": counts, "spacing": np.array(self._spacing), "taken": taken}
 
     def restore(self, snapshot: Values) -> None:
         self.trainer.restore(_under("trainer.", snapshot))
         self._copy, self.view, self._others = (np.array(snapshot[name]) for name in ("copy", "view", "others"))
+        self._unsettled = (..., snapshot["unsettled"]) if "unsettled" in snapshot else None
         self._samples_seen, self._calls, has_turn = snapshot["counts"].tolist()
         self.has_turn, self._spacing = bool(has_turn), np.float32(snapshot["spacing"])
         if self._account is not None:

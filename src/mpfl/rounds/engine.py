@@ -28,6 +28,9 @@ class Players(Proposers, Protocol):
     def report(self) -> Values:
         """The players' part of the result, as flat arrays in player order."""
 
+    def are_all_present(self) -> bool:
+        """Whether a snapshot can be taken without waiting for one that is away."""
+
     def snapshot(self) -> Snapshot:
         """What `restore` needs to put the players back where they are now, between two rounds."""
 

@@ -85,6 +85,8 @@ class Result:
     """What a runner with a network counted on it."""
     privacy: dict[str, Spent] = field(default_factory=dict)
     """For each learner with a privacy budget, by name: the `epsilon` and `delta` that it has spent."""
+    missed: dict[str, list[int]] = field(default_factory=dict)
+    """The rounds, counted from 1, that went on without each player who was late or gone."""
     total: Any = None
     """The sum of the players' contributions, in the form of one. `None` if they differ in shape."""
     duals: list[np.ndarray] | None = None

@@ -84,6 +84,7 @@ class Server:
             name: self.decode(uplink[name], round) if isinstance(message, Compressed) else uplink[name]
             for name, message in self.messages().items()
         }
+        received |= {"heard": uplink["heard"]} if "heard" in uplink else {}
         self.state, announcement = self.strategy.step(self.state, received)
         return relaying(announcement, uplink)
 

@@ -178,6 +178,9 @@ class Site:
         if len(self._works) == 1 and hashing.checksum(self._works[0].replica().values()) != checksum:
             raise Drifted
 
+    def are_all_present(self) -> bool:
+        return True
+
     def snapshot(self) -> Snapshot:
         """The state between two rounds."""
         works = enumerate(self._works)

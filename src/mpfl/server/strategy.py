@@ -50,6 +50,7 @@ class ServerStrategy(ABC):
     """Whether it runs the equilibrium check in a round of its own. If not, the check follows its `CONVERGED`."""
     completes: ClassVar[bool] = False
     """Whether a spent budget is its ordinary end, whatever `tol` is."""
+    grace: float = 30.0
     default_rounds: ClassVar[int] = 10_000
 
     @abstractmethod
@@ -86,6 +87,17 @@ class ServerStrategy(ABC):
     def participants(self, state: State) -> np.ndarray | None:
         """Whether each player takes part in the next round, if not all do. The rest add zeros, and are not charged."""
         return None
+
+    def fewest(self, roster: Roster) -> int | None:
+        """The fewest players that a masked round may be of, if not all. It must follow from the settings.
+
+        A federation then asks only the `participants`, and `step` receives whom it has `heard`: perhaps nobody.
+        """
+        return None
+
+    def needed(self, state: State) -> int:
+        """How many of the next round's participants must answer. The rest are given `grace` seconds more."""
+        return len(self.setting.roster)
 
     def readings(self, state: State) -> dict[str, float]:
         """This round's entries in the history, such as `residual`."""

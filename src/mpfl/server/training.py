@@ -5,12 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from mpfl.errors import InputError
-from mpfl.game.observation import Mean
+from mpfl.game.observation import Mean, Sum
 from mpfl.game.roster import Roster
 from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, ROTATIONS, TURN, Exchange
 from mpfl.local.hosted import Hosted, Work
@@ -18,7 +18,7 @@ from mpfl.local.training import LocalTraining, Training
 from mpfl.messages.message import Announcement, Message, PerPlayer, Sliced, Summed, Values
 from mpfl.server.strategy import ServerStrategy, Setting
 from mpfl.status import Status
-from mpfl.validation import MOST_BATCH, MOST_LOCAL_STEPS, require_count, require_positive
+from mpfl.validation import MOST_BATCH, MOST_LOCAL_STEPS, MOST_SECONDS, require_count, require_positive
 
 _RESERVED = {"round", "bits", "bits_up", "bits_down", "oracle_calls", "residual", "error", "squared_distance", "loss"}
 _MOST_EXTRAPOLATION = 0.6
@@ -33,6 +33,8 @@ class Train(ServerStrategy):
     participation: float = 1.0
     patience: int | None = 10
     monitor: str | None = None
+    quorum: int | None = None
+    grace: float = 30.0
 
     default_rounds: ClassVar[int] = 50
     completes: ClassVar[bool] = True
@@ -51,6 +53,9 @@ class Train(ServerStrategy):
         if self.compression is not None:
             require_positive("compression", self.compression, 1e6)
         require_positive("participation", self.participation, 1)
+        require_positive("grace", self.grace, MOST_SECONDS)
+        if self.quorum is not None:
+            require_count("quorum", self.quorum, least=2)
         if isinstance(local.optimizer, str | list):  # as another party has described it
             raise InputError(f"the optimizer must be one of Optax or of PyTorch, not {local.optimizer!r:.60}")
         if local.learning_rate is not None and local.optimizer is not None:
@@ -73,6 +78,17 @@ class Train(ServerStrategy):
             raise InputError(f"a metric cannot be named {min(taken)!r}, which is a column of the history already")
         return list(names)
 
+    def fewest(self, roster: Roster) -> int | None:
+        active = Exchange(roster, self.compression, self.participation).active
+        if self.quorum is not None and not (isinstance(roster.observe, Sum) and self.quorum <= active):
+            raise InputError(
+                f"a quorum needs a game that observes Sum or Mean, and can be at most the {active} in a round"
+            )
+        return self.quorum or (active if active < len(roster) else None)
+
+    def needed(self, state: Values) -> int:
+        return (state["introduced"] and self.quorum) or self._exchange.players
+
     def work(self, hosted: Hosted) -> Work:
         return Training(hosted, self.local, Exchange(hosted.roster, self.compression, self.participation))
 
@@ -82,6 +98,7 @@ class Train(ServerStrategy):
             raise InputError(f"local_steps names {min(unknown)!r}, who is not a player")
         if isinstance(steps, Sequence) and len(steps) != len(roster):
             raise InputError(f"local_steps has {len(steps)} entries for {len(roster)} players")
+        self.fewest(roster)
         return {"starts": Summed((2, DIGEST_BYTES), "int64"), "names": Summed((2, NAME_BYTES + 1), "int64")}
 
     def init(self, setting: Setting) -> tuple[Values, Announcement]:
@@ -99,6 +116,7 @@ class Train(ServerStrategy):
             "turns": np.zeros(views, np.int64),
             "spacing": np.array(0, np.float32),
             "mean_squares": np.zeros(exchange.count),
+            "missed": np.zeros((0, 2), np.int64),
             "scores": np.full(1 + len(names), np.nan),
             "records": np.full((5, len(names)), np.nan),
         }
@@ -130,13 +148,25 @@ class Train(ServerStrategy):
     def step(self, state: Values, received: Values) -> tuple[Values, Announcement]:
         """The large arrays of the state are updated in place."""
         introducing, state = not state["introduced"], dict(state)
-        if introducing:
+        asked = self.participants(state)
+        missed = np.flatnonzero(asked & ~received.get("heard", asked))
+        if (heard := asked.sum() - len(missed)) and introducing:
             self._introduce(state, received["copy"])
-        else:
-            self._add(state, received)
-            self._score(state, received["scores"])
+        elif heard:
+            self._add(state, received, heard)
+        self._score(state, received.get("scores", np.zeros(3 + len(self._names))))
         state["round"] = state["round"] + 1
-        return state, self._turns(state, not introducing) | (self.replica(state) if introducing else {})
+        state["missed"] = np.vstack([state["missed"], np.stack([missed, 0 * missed + state["round"]], axis=1)])
+        announcement = {"missed": missed.astype(np.int32)} if len(missed) else {}
+        if state["introduced"]:
+            announcement |= self._turns(state, not introducing) | (self.replica(state) if introducing else {})
+        return state, announcement
+
+    def outcome(self, state: Values) -> dict[str, Any]:
+        missed: dict[str, list[int]] = {}
+        for player, round in state["missed"].tolist():
+            missed.setdefault(self.setting.roster.names[player], []).append(round)
+        return {"missed": missed}
 
     def terminate(self, state: Values) -> Status | None:
         """Completed, once no watched score has set a record for `patience` turns of each learner.
@@ -161,7 +191,9 @@ class Train(ServerStrategy):
         scores = ", ".join(
             f"{name} {value:.4g}" for name, value in self.readings(state).items() if math.isfinite(value)
         )
-        return f"trained for {state['round']} rounds{early}" + (f": {scores}" if scores else "")
+        missed = [f"{name!r} missed {len(rounds)}" for name, rounds in self.outcome(state)["missed"].items()]
+        absences = f" ({', '.join(missed[:5])}{', …' * (len(missed) > 5)})" if missed else ""
+        return f"trained for {state['round']} rounds{absences}{early}" + (f": {scores}" if scores else "")
 
     def most_bits_down(self, state: Values) -> int:
         exchange = self._exchange
@@ -193,7 +225,7 @@ class Train(ServerStrategy):
             [[self._seen(state, number, each) for each in viewers] for number in range(exchange.count)]
         )
 
-    def _add(self, state: Values, received: Values) -> None:
+    def _add(self, state: Values, received: Values, heard: int) -> None:
         exchange, round = self._exchange, int(state["round"])
         number, rotation = round % exchange.count, round % ROTATIONS
         copies = state["copies"][number]
@@ -203,7 +235,7 @@ class Train(ServerStrategy):
                 copies += change
                 state["trend"][number] = change
             # The next slice lacks about as much as this one did, unless it lacked more when it was last sent.
-            state["mean_squares"][number] = received["mean_square"] / exchange.active
+            state["mean_squares"][number] = received["mean_square"] / heard
             expected = state["mean_squares"][[number, (number + 1) % exchange.count]].max()
             state["spacing"] = np.array(exchange.up.spacing(expected))
             return

@@ -92,6 +92,8 @@ class Checkpoints:
         began = time.monotonic()
         if not (began >= self._due if run.status is None else self._lasting):
             return
+        if not run.engine.players.are_all_present():
+            return
         assert self._fingerprints is not None
         snapshot = {
             "identity": np.frombuffer(self._identity.encode(), np.uint8),

@@ -134,7 +134,7 @@ def describe(result: Result) -> dict[str, Any]:
             "check": check,
             "settings": result.settings,
             "transport": result.transport,
-            **({"privacy": result.privacy} if result.privacy else {}),
+            **{name: value for name in ("privacy", "missed") if (value := getattr(result, name))},
         }
     )
 
@@ -233,6 +233,7 @@ def _read(path: Path, arrays: Mapping[str, np.ndarray]) -> Result:
         multipliers=arrays["multipliers"],
         history={key.removeprefix("history."): arrays[key] for key in arrays if key.startswith("history.")},
         check=check,
+        missed=header.get("missed", {}),
         privacy={
             name: Spent(each["epsilon"], each["delta"], tuple(Steps(**steps) for steps in each["steps"]))
             for name, each in header.get("privacy", {}).items()

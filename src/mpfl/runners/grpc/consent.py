@@ -52,6 +52,11 @@ class Consent:
         return self.method.is_maskable(self.roster) and not (self.reveal and self.method.server is None)
 
     @property
+    def fewest(self) -> int | None:
+        """The fewest players in a masked sum, if that can be fewer than all."""
+        return self.method.server.fewest(self.roster) if self.masked and self.method.server else None
+
+    @property
     def reports(self) -> bool:
         """Whether the coordinator gets each player's part of the result."""
         return self.reveal or not self.masked
@@ -77,6 +82,9 @@ class Consent:
                 "and perhaps single rows of its data, can be worked out from those"
             ]
         said = [f"every message is masked: the coordinator learns only sums over all {others + 1:,} players"]
+        if self.fewest:
+            said = [f"every message is masked: the coordinator learns only sums over at least {self.fewest:,} players"]
+            others = self.fewest - 1
         if self.reveal:
             said.append(
                 "reveal is on: at the end the coordinator also gets this player's own strategy, multipliers and answer "

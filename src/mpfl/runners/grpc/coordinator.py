@@ -32,6 +32,7 @@ from mpfl.runners.planning import conclude, plan
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.masked import MaskedPlayers
 from mpfl.runners.remote.players import RemotePlayers
+from mpfl.runners.remote.quorum import QuorumPlayers
 from mpfl.runners.remote.schema import VALUE
 from mpfl.storage.checkpoints import DEFAULT_SECONDS
 
@@ -137,7 +138,7 @@ class Coordinator:
 
     def run(self) -> Result:
         sites = [range(player, player + 1) for player in range(len(self._job.roster))]
-        kind = MaskedPlayers if self.consent.masked else RemotePlayers
+        kind: Any = QuorumPlayers if self.consent.fewest else MaskedPlayers if self.consent.masked else RemotePlayers
         players = self._players = kind(self._server, sites, self.hub, self.consent.reports)
         try:
             self.hub.gather()  # before the run begins, so that one Ctrl-C still ends the wait
@@ -199,12 +200,12 @@ class Coordinator:
         assert self._players is not None
         finish = public_part(self._job.roster, result, self._players.run)
         farewell = wire.Request(finish=finish).SerializeToString()
-        requests = dict.fromkeys(range(len(self._job.roster)), farewell)
+        requests = dict.fromkeys(self._players.told, farewell)
         self.hub.expect_departures()
         self.hub.timeout = min(self.hub.timeout, _FAREWELL_SECONDS)
         try:
             self.hub.exchange(requests)
-            self.everyone_told = True
+            self.everyone_told = len(requests) == len(self._job.roster)
         except MpflError as missing:
             _log.warning("the run is over, but not everyone could be told: %s", missing)
 

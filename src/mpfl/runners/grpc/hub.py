@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 class PlayerMissing(MpflError):
-    """Some players did not answer in time. None is ever skipped, so the run has stopped. `players` names them."""
+    """Some players did not answer in time. The run cannot go on without them. `players` names them."""
 
     def __init__(self, message: str, players: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -90,6 +90,7 @@ class Hub:
         self._events: SimpleQueue[tuple[_Line, bytes | bool] | Exception] = SimpleQueue()
         """A line with a reply, or with whether it is open, or else an error that is to end the run."""
         self._lines: dict[int, _Line] = {}
+        self._posted: dict[int, bytes] = {}
         self._seats: dict[int, _Line] = {}
         self._seating = threading.Lock()
         self.budgets: dict[str, int] = {}
@@ -129,49 +130,64 @@ class Hub:
 
     def gather(self) -> None:
         """Wait until every player has joined."""
-        self.exchange(dict.fromkeys(range(len(self._names))))
+        self._await(range(len(self._names)), self._lines, {})
 
-    def exchange(self, requests: Mapping[int, bytes | None]) -> dict[int, bytes]:
-        """A request is sent again on each new stream until it is answered. `None` asks only for a stream."""
+    def exchange(self, requests: Mapping[int, bytes]) -> dict[int, bytes]:
         replies: dict[int, bytes] = {}
+        for site, request in requests.items():
+            self.post(site, request)
+        self._await(requests.keys(), replies, replies)
+        return replies
 
-        def send(site: int) -> None:
-            if (request := requests[site]) is None:
-                replies[site] = b""
-            else:
-                self._lines[site].outbox.put(request)
+    def post(self, site: int, request: bytes) -> None:
+        """A request is sent again on each new stream until it is answered."""
+        self._posted[site] = request
+        if site in self._lines:
+            self._lines[site].outbox.put(request)
 
-        for site in requests.keys() & self._lines.keys():
-            send(site)
+    def receive(self, seconds: float) -> tuple[int, bytes] | None:
+        """The next reply to any request, if one is there or comes within this time."""
+        deadline = time.monotonic() + seconds
+        while (reply := self._next_event(deadline)) is None:
+            if time.monotonic() >= deadline and self._events.empty():
+                break
+        return reply
+
+    def _await(self, sites: Collection[int], done: Collection[int], replies: dict[int, bytes]) -> None:
+        """Fill in `replies` until all of `sites` are in `done`."""
         began = time.monotonic()
-        notice_due = began + _NOTICE_SECONDS
-        while len(replies) < len(requests):
-            now, deadline = time.monotonic(), began + self.timeout
-            if now >= self._review_due:
-                self._review()
-            if now >= min(deadline, notice_due) and self._events.empty():
-                awaited = [site for site in requests if site not in replies]
+        notice_due, deadline = began + _NOTICE_SECONDS, began + self.timeout
+        while len(done) < len(sites):
+            if (now := time.monotonic()) >= min(deadline, notice_due) and self._events.empty():
+                awaited = [site for site in sites if site not in done]
                 if now >= deadline:
-                    raise self._missing(awaited, now - began)
+                    raise self.missing(awaited, now - began)
                 self._announce(awaited, now - began)
                 notice_due = now + max(_NOTICE_SECONDS, (now - began) / 2)
-            try:
-                event = self._events.get(timeout=max(0.0, min(deadline, notice_due, self._review_due) - now))
-            except Empty:
-                continue
-            if isinstance(event, Exception):
-                raise event
-            line, news = event
-            if news is True and not line.ended:
-                self._lines[line.site] = line
-                if line.site in requests and line.site not in replies:
-                    send(line.site)
-            elif self._lines.get(line.site) is line:
-                if isinstance(news, bool):
-                    del self._lines[line.site]
-                elif line.site in requests:
-                    replies[line.site] = news
-        return replies
+            if (reply := self._next_event(min(deadline, notice_due))) and reply[0] in sites:
+                replies[reply[0]] = reply[1]
+
+    def _next_event(self, deadline: float) -> tuple[int, bytes] | None:
+        """Act on one event, and return it if it is a reply."""
+        if time.monotonic() >= self._review_due:
+            self._review()
+        try:
+            event = self._events.get(timeout=max(0.0, min(deadline, self._review_due) - time.monotonic()))
+        except Empty:
+            return None
+        if isinstance(event, Exception):
+            raise event
+        line, news = event
+        if news is True and not line.ended:
+            self._lines[line.site] = line
+            if line.site in self._posted:
+                line.outbox.put(self._posted[line.site])
+        elif self._lines.get(line.site) is line:
+            if isinstance(news, bool):
+                del self._lines[line.site]
+            elif self._posted.pop(line.site, None) is not None:
+                return line.site, news
+        return None
 
     def refuse(self, site: int, reason: str) -> None:
         self._end(site, _Ending(grpc.StatusCode.INVALID_ARGUMENT, f"its message was refused, since {reason}"))
@@ -219,7 +235,7 @@ class Hub:
         for site in self._lines.keys() - awaited:
             self._lines[site].outbox.put(notice)
 
-    def _missing(self, awaited: list[int], seconds: float) -> PlayerMissing:
+    def missing(self, awaited: list[int], seconds: float) -> PlayerMissing:
         names, first = [self._names[site] for site in awaited], awaited[0]
         last = "it is connected, so may need a longer timeout" if first in self._lines else self._last_heard.get(first)
         about = f"{names[0]!r}: " if len(names) > 1 else ""

@@ -42,6 +42,7 @@ from mpfl.runners.job import PROGRESS_SECONDS
 from mpfl.runners.planning import settled
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.masked import MaskedWorker
+from mpfl.runners.remote.quorum import QuorumWorker
 from mpfl.runners.remote.schema import ProtocolError
 from mpfl.runners.remote.worker import Declined, Worker
 from mpfl.storage.archive import PlayerStores
@@ -272,6 +273,7 @@ class Member:
             options = {"public_seed": welcome.public_seed, "masked": consent.masked, "folder": self._folder}
             site = site_for(self._roster, consent.method, [self._index], [self._player], private_seed=seed, **options)
             kind: Any = partial(MaskedWorker, self._peers) if consent.masked else Worker
+            kind = partial(QuorumWorker, consent.fewest, self._peers) if consent.fewest else kind
             secret = int(seed).to_bytes(8)
             self._worker = kind(site, self._stores, secret, reports=consent.reports, withheld=consent.withheld)
             self._welcome = welcome
@@ -282,7 +284,7 @@ class Member:
             raise ProtocolError("the coordinator sent a request before its welcome")
         reply: wire.Reply = self._worker.answer(request)
         if reply is not self._last_reply:  # or the request has come twice
-            if request.ask.task == Task.PROPOSE and reply.payload:
+            if request.ask.task == Task.PROPOSE and not reply.trouble:
                 self._spend_round(request.ask.round)
             self._record(request, reply)
         self._last_reply = reply
@@ -312,6 +314,10 @@ class Member:
                     "messages": messages,
                     "masked": self._consent.masked,
                 }
+            case "release":
+                present = [self._roster.names[place] for place in request.release.present]
+                entry |= {"task": "propose", "messages": list(self._worker.uplink.messages), "masked": True}
+                entry |= {"summed_with": present}
             case "report" if reply.payload:
                 entry |= {"task": "report", "messages": [name for name, *_ in json.loads(reply.form)], "masked": False}
         if payload := reply.payload:

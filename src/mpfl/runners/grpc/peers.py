@@ -44,13 +44,14 @@ class Peers:
         certificate = identity.certificate.public_bytes(serialization.Encoding.DER)
         return wire.Peer(key=key, signature=signature, certificate=certificate)
 
-    def accept(self, peers: Sequence[wire.Peer]) -> dict[int, bytes]:
-        """Each neighbour's masking key, by its place in the roster."""
-        if len(peers) != len(self._neighbours):
-            raise MaskError(f"it was sent the keys of {len(peers)} neighbours, and not of {len(self._neighbours)}")
-        for place, peer in zip(self._neighbours, peers, strict=True):
+    def accept(self, peers: Sequence[wire.Peer], places: Sequence[int] | None = None) -> dict[int, bytes]:
+        """Each neighbour's masking key, by its place in the roster. `places` are theirs, if not all are present."""
+        places = self._neighbours if places is None else places
+        if len(peers) != len(places):
+            raise MaskError(f"it was sent the keys of {len(peers)} neighbours, and not of {len(places)}")
+        for place, peer in zip(places, peers, strict=True):
             self._verify(self._names[place], peer)
-        return {place: peer.key for place, peer in zip(self._neighbours, peers, strict=True)}
+        return {place: peer.key for place, peer in zip(places, peers, strict=True)}
 
     def _verify(self, name: str, peer: wire.Peer) -> None:
         try:

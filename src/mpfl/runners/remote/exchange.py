@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from google.protobuf.message import DecodeError
 
-from mpfl.errors import MpflError
+from mpfl.errors import MpflError, PlayerFailed
 from mpfl.rounds.snapshot import StateLost
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ProtocolError
@@ -81,10 +81,8 @@ class Exchanges:
     ) -> list[wire.Reply]:
         """Every site's accepted reply. So many `counted_bytes` of the replies' payloads are among the result's bits."""
         downlink, self.downlink = self.downlink, None
-        pending = {site: self._addressed(site, request, downlink) for site, request in enumerate(requests)}
-        if downlink is not None and downlink.counted:
-            self._reclass("payload_bytes_down", sum(len(payload) for _, payload in downlink.parts))
-        self._reclass("payload_bytes_up", counted_bytes)
+        pending = {site: self.address(site, request, downlink) for site, request in enumerate(requests)}
+        self.count_uplink(counted_bytes)
         replies = [wire.Reply()] * len(requests)
         while pending:
             sent = {site: request.SerializeToString() for site, request in pending.items()}
@@ -99,8 +97,7 @@ class Exchanges:
                     self._count(pending[site], reply)
                     requests[site] = again[site] = self._resynchronising(site, pending[site])
             for site, reply in enumerate(replies):
-                if reply.trouble == wire.Reply.DECLINED:
-                    raise MpflError(f"{self.who([site])} has stopped the run: {printable(reply.reason[:400])}")
+                self._raise_stop(site, reply)
             if lost := [site for site, reply in enumerate(replies) if reply.trouble == wire.Reply.STATE_LOST]:
                 self.counts["restarts"] += len(lost)
                 raise StateLost(f"{self.who(lost)} restarted")
@@ -116,13 +113,42 @@ class Exchanges:
     def who(self, sites: Sequence[int]) -> str:
         return named([name for site in sites for name in self._names[site]])
 
-    def _addressed(self, site: int, request: wire.Request, downlink: Downlink | None) -> wire.Request:
+    def accept(self, site: int, request: wire.Request, octets: bytes) -> wire.Reply:
+        """The reply to a request that was sent by itself, as `address` made it."""
+        try:
+            reply = _read(octets, request, None)
+        except ProtocolError as fault:
+            raise ProtocolError(f"refused a message from {self.who([site])}: {fault}") from None
+        self._count(request, reply)
+        self._raise_stop(site, reply)
+        return reply
+
+    def forget(self, site: int) -> None:
+        """Begin anew with one site that has restarted."""
+        self.counts["restarts"] += 1
+        self._forms[site] = None
+
+    def count_uplink(self, count: int) -> None:
+        """So many bytes of the replies' payloads are among the result's bits."""
+        self._reclass("payload_bytes_up", count)
+
+    def address(self, site: int, request: wire.Request, downlink: Downlink | None) -> wire.Request:
+        """Give a request its number, and the site's part of a downlink."""
         self._numbers[site] = request.number = self._numbers[site] + 1
         if downlink is not None:
             form, request.downlink = downlink.parts[site]
             request.form = "" if form == self._forms[site] else json.dumps(form)
             self._forms[site] = form
+            if downlink.counted:
+                self._reclass("payload_bytes_down", len(request.downlink))
         return request
+
+    def _raise_stop(self, site: int, reply: wire.Reply) -> None:
+        if reply.trouble == wire.Reply.DECLINED:
+            raise MpflError(f"{self.who([site])} has stopped the run: {printable(reply.reason[:400])}")
+        if reply.trouble == wire.Reply.FAILED:
+            names = self._names[site]
+            raise PlayerFailed(names[min(reply.player, len(names) - 1)], printable(reply.reason[:400]))
 
     def _refuse(self, site: int, reason: str) -> None:
         self._refusals[site] += 1
@@ -156,7 +182,7 @@ class Exchanges:
         self.counts["resynchronisations"] += 1
         again = wire.Request()
         again.CopyFrom(request)
-        return self._addressed(site, again, self._replica())
+        return self.address(site, again, self._replica())
 
 
 def _read(octets: bytes, request: wire.Request, length: int | None) -> wire.Reply:
@@ -174,6 +200,7 @@ def _read(octets: bytes, request: wire.Request, length: int | None) -> wire.Repl
             wire.Reply.STATE_LOST: task != "identify",
             wire.Reply.DRIFTED: request.HasField("checksum"),
             wire.Reply.DECLINED: True,
+            wire.Reply.FAILED: True,
             wire.Reply.NO_SNAPSHOT: task == "restore",
         }
         if not possible.get(reply.trouble):

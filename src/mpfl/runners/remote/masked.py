@@ -24,7 +24,7 @@ class Vouching(Protocol):
 
     def vouch(self, key: bytes) -> wire.Peer: ...
 
-    def accept(self, peers: Sequence[wire.Peer]) -> dict[int, bytes]: ...
+    def accept(self, peers: Sequence[wire.Peer], places: Sequence[int] | None = None) -> dict[int, bytes]: ...
 
 
 def _sums(messages: Mapping[str, Message]) -> Sums:
@@ -71,10 +71,13 @@ class MaskedWorker(Worker):
         return super()._restore(task)
 
     def _respond(self, task: wire.Ask, question: Question, checksum: int | None) -> wire.Reply:
+        self._masks.note(task.SerializeToString(deterministic=True))
+        return wire.Reply(payload=self._masks.cover(self._words(question, checksum)))
+
+    def _words(self, question: Question, checksum: int | None) -> np.ndarray:
         if self._sums[0] is not self.uplink:
             self._sums = self.uplink, _sums(question.messages)
-        self._masks.note(task.SerializeToString(deterministic=True))
-        return wire.Reply(payload=self._masks.cover(self._sums[1].encode(self.site.ask(question, checksum))))
+        return self._sums[1].encode(self.site.ask(question, checksum))
 
 
 class MaskedPlayers(RemotePlayers):
@@ -99,7 +102,10 @@ class MaskedPlayers(RemotePlayers):
     def _collect(self, requests: list[wire.Request], uplink: Uplink, question: Question) -> Values:
         lengths = [self._sums.words * WORD.itemsize] * len(requests)
         replies = self._exchanges.ask(requests, lengths, None, uplink.counted_bytes if question.counted else 0)
-        self._exchanges.counts["mask_bytes"] += sum(lengths) - sum(uplink.lengths)
+        return self._decoded(replies, sum(uplink.lengths), question)
+
+    def _decoded(self, replies: list[wire.Reply], unmasked_bytes: int, question: Question) -> Values:
+        self._exchanges.counts["mask_bytes"] += sum(len(reply.payload) for reply in replies) - unmasked_bytes
         try:
             values, overflows = self._sums.decode([reply.payload for reply in replies])
         except MaskError as fault:

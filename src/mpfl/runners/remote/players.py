@@ -47,6 +47,8 @@ class RemotePlayers:
         bounds = [*roster.starts.tolist(), roster.dimension]
         self._spans = [slice(bounds[site.start], bounds[site.stop]) for site in sites]
         self.run = secrets.randbits(63)
+        self.told = list(range(len(sites)))
+        """The sites that are asked for their reports, and so can be given the result."""
         self._marks: list[int] = []
         self._uplink: Uplink | None = None
         """The messages that the sites were last asked for."""
@@ -102,6 +104,9 @@ class RemotePlayers:
             return {}
         self._exchanges.ask(requests, None, audit)
         return {name: np.concatenate([reports[site][name] for site in sorted(reports)]) for name in reports[0]}
+
+    def are_all_present(self) -> bool:
+        return True
 
     def snapshot(self) -> Snapshot:
         """Sites know their snapshots by random marks, so that none of another run is ever taken for one of this."""

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("number", "downlink", "form", "checksum", "ask", "report", "identify", "open", "save", "restore", "welcome", "waiting", "finish")
+    __slots__ = ("number", "downlink", "form", "checksum", "ask", "report", "identify", "open", "save", "restore", "release", "welcome", "waiting", "finish")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     DOWNLINK_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class Request(_message.Message):
     OPEN_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
@@ -32,13 +33,14 @@ class Request(_message.Message):
     open: Open
     save: Save
     restore: Restore
+    release: Release
     welcome: Welcome
     waiting: Waiting
     finish: Finish
-    def __init__(self, number: _Optional[int] = ..., downlink: _Optional[bytes] = ..., form: _Optional[str] = ..., checksum: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., identify: _Optional[_Union[Identify, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., downlink: _Optional[bytes] = ..., form: _Optional[str] = ..., checksum: _Optional[int] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., identify: _Optional[_Union[Identify, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("number", "payload", "undefined", "trouble", "hello", "form", "peer", "reason")
+    __slots__ = ("number", "payload", "undefined", "trouble", "hello", "form", "peer", "reason", "player")
     class Trouble(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Reply.Trouble]
@@ -46,11 +48,13 @@ class Reply(_message.Message):
         DRIFTED: _ClassVar[Reply.Trouble]
         NO_SNAPSHOT: _ClassVar[Reply.Trouble]
         DECLINED: _ClassVar[Reply.Trouble]
+        FAILED: _ClassVar[Reply.Trouble]
     NONE: Reply.Trouble
     STATE_LOST: Reply.Trouble
     DRIFTED: Reply.Trouble
     NO_SNAPSHOT: Reply.Trouble
     DECLINED: Reply.Trouble
+    FAILED: Reply.Trouble
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     UNDEFINED_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +63,7 @@ class Reply(_message.Message):
     FORM_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    PLAYER_FIELD_NUMBER: _ClassVar[int]
     number: int
     payload: bytes
     undefined: bool
@@ -67,21 +72,34 @@ class Reply(_message.Message):
     form: str
     peer: Peer
     reason: str
-    def __init__(self, number: _Optional[int] = ..., payload: _Optional[bytes] = ..., undefined: bool = ..., trouble: _Optional[_Union[Reply.Trouble, str]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., form: _Optional[str] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
+    player: int
+    def __init__(self, number: _Optional[int] = ..., payload: _Optional[bytes] = ..., undefined: bool = ..., trouble: _Optional[_Union[Reply.Trouble, str]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., form: _Optional[str] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., reason: _Optional[str] = ..., player: _Optional[int] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("round", "task", "form", "size", "tol")
+    __slots__ = ("round", "task", "form", "size", "tol", "hold")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     TOL_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
     round: int
     task: int
     form: str
     size: float
     tol: float
-    def __init__(self, round: _Optional[int] = ..., task: _Optional[int] = ..., form: _Optional[str] = ..., size: _Optional[float] = ..., tol: _Optional[float] = ...) -> None: ...
+    hold: bool
+    def __init__(self, round: _Optional[int] = ..., task: _Optional[int] = ..., form: _Optional[str] = ..., size: _Optional[float] = ..., tol: _Optional[float] = ..., hold: bool = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("present", "peers", "save")
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    present: _containers.RepeatedScalarFieldContainer[int]
+    peers: _containers.RepeatedCompositeFieldContainer[Peer]
+    save: Save
+    def __init__(self, present: _Optional[_Iterable[int]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., save: _Optional[_Union[Save, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("run",)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from mpfl.errors import MpflError
+from mpfl.errors import MpflError, PlayerFailed
 from mpfl.messages.message import Announcement, Compressed
 from mpfl.rounds.round import Opening, Question, Task
 from mpfl.rounds.site import Drifted, Site
@@ -40,7 +40,7 @@ class Worker:
         stores: Where the site keeps its snapshots. Without any, it hands them to the coordinator.
         secret: Keys the fingerprints, so that the coordinator cannot test guesses of the data against them.
         reports: Whether the coordinator gets the players' report.
-        withheld: The entries of it that stay here even so.
+        withheld: The entries of it that stay here even so. With any, so does the text of an exception.
     """
 
     def __init__(
@@ -77,6 +77,11 @@ class Worker:
             except Drifted:
                 _log.warning("the replica has drifted from the coordinator's")
                 self._last = wire.Reply(trouble=wire.Reply.DRIFTED)
+            except PlayerFailed as failure:
+                _log.error("%s", failure)
+                reason = failure.reason.partition(":")[0] if self._withheld else failure.reason
+                player = self.site.roster.names.index(failure.player) - self._players.start
+                self._last = wire.Reply(trouble=wire.Reply.FAILED, player=player, reason=reason)
         self._last.number = request.number
         return self._last
 
