@@ -13,6 +13,7 @@ from scipy.stats import chisquare
 
 import mpfl
 from mpfl.messages.masks import MaskError, Masks
+from mpfl.rounds.round import BLACK_BOXES
 from mpfl.runners.grpc.identity import Identity, request_certificate
 from mpfl.runners.grpc.peers import Peers
 from mpfl.runners.remote import wire_pb2 as wire
@@ -321,7 +322,7 @@ def test_a_player_holds_to_its_terms_whatever_the_coordinator_asks(federate, mon
     monkeypatch.setattr(OnSums, "messages", lambda *_: {"total": mpfl.PerPlayer(4)})
     monkeypatch.setattr(MaskedPlayers, "_layout", MaskedPlayers.__base__._layout)
     monkeypatch.setattr(
-        MaskedPlayers, "_sums", mpfl.messages.masks.Sums(OnSums().opening(federation.game.roster)), False
+        MaskedPlayers, "_sums", mpfl.messages.masks.Sums(OnSums().opening(federation.game.roster) | BLACK_BOXES), False
     )
     assert "the message 'total' is one player's own" in stopped(federation, on_sums())[0]
 
