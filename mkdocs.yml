@@ -31,6 +31,9 @@ nav:
       - how-to/python-game.md
       - how-to/population.md
       - how-to/oracle.md
+      - how-to/carbon-tax.md
+      - how-to/merger.md
+      - how-to/tolls.md
       - how-to/compare-methods.md
       - how-to/checkpoints.md
       - how-to/federation.md
@@ -38,6 +41,7 @@ nav:
   - Reference:
       - reference/games.md
       - reference/methods.md
+      - reference/derivatives.md
       - reference/api.md
       - reference/command.md
       - reference/game-files.md

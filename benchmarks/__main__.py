@@ -5,6 +5,7 @@ import sys
 
 BENCHMARKS = [
     "default_solver",
+    "what_if",
     "rounds",
     "peer",
     "features",

@@ -37,7 +37,17 @@ def checking(**settings):
     return mpfl.check_equilibrium(GAME, [np.zeros(2)] * 2, **settings)
 
 
+def searching(**settings):
+    return mpfl.equilibria(GAME, **settings)
+
+
+def designing(**settings):
+    return mpfl.design(lambda _: GAME, lambda x, theta: theta**2, 1.0, **settings)
+
+
 NUMBERS = {
+    searching: ["starts", "seed"],
+    designing: ["max_solves"],
     solving: ["tol", "max_rounds", "max_bits", "seed"],
     sweeping: ["max_rounds", "max_bits", "seeds", "workers", "step_sizes", "local_steps"],
     stepping: ["step_size", "local_steps", "batch_size", "proximal"],

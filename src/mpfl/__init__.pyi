@@ -1,7 +1,12 @@
 from . import games as games
 from .checking import check_equilibrium as check_equilibrium
+from .derivatives.designing import Design as Design
+from .derivatives.designing import design as design
+from .derivatives.from_sums import with_sensitivity as with_sensitivity
+from .derivatives.function import equilibrium_of as equilibrium_of
 from .errors import InputError as InputError
 from .errors import MpflError as MpflError
+from .errors import NotDifferentiable as NotDifferentiable
 from .errors import PlayerFailed as PlayerFailed
 from .game.constraints import Ball as Ball
 from .game.constraints import Box as Box
@@ -50,6 +55,8 @@ from .methods import pearl_sgd as pearl_sgd
 from .methods import pearl_svrg as pearl_svrg
 from .methods import strategy_pearl_sgd as strategy_pearl_sgd
 from .methods import train as train
+from .multistart import Equilibria as Equilibria
+from .multistart import equilibria as equilibria
 from .oracles.black_box import BlackBox as BlackBox
 from .oracles.numpy import Oracle as Oracle
 from .report.page import write_report as write_report

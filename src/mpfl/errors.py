@@ -36,3 +36,10 @@ class PlayerFailed(MpflError):
 
     def __str__(self) -> str:
         return f"player {self.player!r}: {self.reason}"
+
+
+class NotDifferentiable(MpflError):
+    """An equilibrium has no derivative in a parameter. The argument is the reason."""
+
+    def __str__(self) -> str:
+        return f"the equilibrium has no derivative here: {self.args[0]}"

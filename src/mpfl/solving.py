@@ -1,14 +1,18 @@
 """Running a game on a runner."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
 
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.rounds.method import Method
-from mpfl.rounds.result import Progress, Result
+from mpfl.rounds.result import NotConverged, Progress, Result
 from mpfl.runners.job import Runner
 from mpfl.runners.planning import run
 from mpfl.server.accuracy import DEFAULT_TOL
@@ -59,18 +63,36 @@ def solve(
         from mpfl.research.theory import with_theory_step  # slow to import
 
         method = with_theory_step(game, method)
-    return run(
-        game,
-        method,
-        tol=tol,
-        max_rounds=max_rounds,
-        max_bits=max_bits,
-        seed=seed,
-        reference=reference,
-        throw=throw,
-        runner=runner,
-        start=start,
-        checkpoint=checkpoint,
-        progress=progress,
-        callback=callback,
-    )
+    with _pointing_to_derivatives():
+        return run(
+            game,
+            method,
+            tol=tol,
+            max_rounds=max_rounds,
+            max_bits=max_bits,
+            seed=seed,
+            reference=reference,
+            throw=throw,
+            runner=runner,
+            start=start,
+            checkpoint=checkpoint,
+            progress=progress,
+            callback=callback,
+        )
+
+
+@contextmanager
+def _pointing_to_derivatives() -> Iterator[None]:
+    """Inside `jax.grad` or `jax.jit` a game holds traced values, on which a run fails with any error."""
+    try:
+        yield
+    except Exception as error:
+        inside = get_opaque_trace_state()
+        with jax.core.eval_context():
+            is_traced = get_opaque_trace_state() != inside
+        if not is_traced or isinstance(error, NotConverged):
+            raise
+        raise InputError(
+            "solve cannot run on traced values, as inside jax.grad or jax.jit. To differentiate an equilibrium, write "
+            "a function build(theta) that returns the Game, and use mpfl.equilibrium_of(build)"
+        ) from error

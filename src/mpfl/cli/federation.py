@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mpfl.cli import options
+from mpfl.cli.sensitivity import Derivatives
 from mpfl.runners.grpc.settings import DEFAULT_ADDRESS, DEFAULT_DAYS, DEFAULT_TIMEOUT
 from mpfl.text import printable
 from mpfl.validation import MOST_SECONDS, MOST_SEED
@@ -29,6 +30,12 @@ Credentials = Annotated[
 ]
 Reveal = Annotated[
     bool, typer.Option("--reveal", help="Let the coordinator have every strategy. All parties must give it.")
+]
+Sensitivity = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KEY", help="Give the coordinator the derivatives of the total and the prices in this public setting."
+    ),
 ]
 PlayerName = Annotated[str, typer.Argument(metavar="NAME", help="The player's name in the game.")]
 
@@ -72,6 +79,7 @@ def serve(
         typer.Option(min=0, max=MOST_SECONDS, metavar="SECONDS", help="The least time between two checkpoints."),
     ] = None,
     reveal: Reveal = False,
+    sensitivity: Sensitivity = None,
     metrics: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Answer /metrics, for Prometheus, and /health here.")
     ] = None,
@@ -96,6 +104,8 @@ def serve(
     compute_inline()
     with output.stdout_kept_clean(run.as_json), _logging_to_stderr():
         recipe, authority, source = run.recipe(), Authority(credentials), open_source(game, {})
+        derivatives = Derivatives(game, [sensitivity] if sensitivity else [])
+        recipe = derivatives.settings[0].method(recipe) if sensitivity else recipe
         if run.out:
             result_destination(run.out, source.inputs()).prepare(FILES)
         folder, start = checkpoint or credentials / "checkpoints", load_result(run.start) if run.start else None
@@ -113,13 +123,14 @@ def serve(
                     write_result(result, draft)
         with np.errstate(all="ignore"):  # a diverged run's numbers overflow
             summary = Summary() if result.total is None else source.public_summary(result)
+        summary = derivatives.added(summary, result, lambda each: each.of_federation(result))
         title = f"A federation of {len(result.names):,} players"
         if out:
             with result_destination(out, source.inputs()).saving(same_run=True) as draft:
                 output.write_summary(result, summary, draft, title)
 
     if run.as_json:
-        output.print_json(result, summary)
+        output.print_json(result, summary, **derivatives.as_json())
     else:
         output.print_result(result, summary, title, out)
     if result.status is Status.INTERRUPTED:
@@ -129,7 +140,7 @@ def serve(
         typer.echo("Not every player has its strategy. Serve again, and have them all join.", err=True)
     elif checkpoint is None and result.status is not Status.BUDGET_SPENT:
         CheckpointStore(folder).keep_only(set())
-    raise typer.Exit(0 if succeeded(result) else 1)
+    raise typer.Exit(0 if succeeded(result) and derivatives.complete else 1)
 
 
 @app.command(rich_help_panel="Federation")
@@ -163,6 +174,7 @@ def join(
         Path | None, typer.Option(metavar="DIR", help="Start from this player's own result, saved with --out.")
     ] = None,
     reveal: Reveal = False,
+    sensitivity: Sensitivity = None,
     method: options.MethodName = "auto",
     step_size: options.StepSize = None,
     local_steps: options.LocalSteps = None,
@@ -188,6 +200,7 @@ def join(
     compute_inline()
     with output.stdout_kept_clean(as_json), _logging_to_stderr():
         recipe = options.chosen_method(method, step_size, local_steps, batch_size, compressor, proximal)
+        recipe = Derivatives(game, [sensitivity]).settings[0].method(recipe) if sensitivity else recipe
         name, source = Identity(credentials).name, open_source(game, {})
         player, notes = source.build_player(name)
         player = _starting_from(player, name, start) if start else player

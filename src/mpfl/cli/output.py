@@ -84,10 +84,10 @@ def print_notes(notes: Sequence[str]) -> None:
         typer.echo(f"Note: {printable(note)}", err=True)
 
 
-def print_json(result: Result, summary: Summary, notes: Sequence[str] = ()) -> None:
+def print_json(result: Result, summary: Summary, notes: Sequence[str] = (), **more: object) -> None:
     """Print the result as one JSON object."""
     x = result.x and dict(zip(result.names, result.x, strict=True))
-    content = {"x": x, "summary": summary.values, "notes": list(notes)}
+    content = {"x": x, "summary": summary.values, "notes": list(notes), **more}
     typer.echo(json.dumps(describe(result) | to_json(content), allow_nan=False))
 
 

@@ -1,14 +1,20 @@
 """`mpfl solve`."""
 
 import os
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mpfl.cli import options
+from mpfl.cli.sensitivity import Derivatives
 from mpfl.errors import InputError
+
+if TYPE_CHECKING:
+    from mpfl.rounds.result import Result
+    from mpfl.summary import Summary
 
 
 class Runner(StrEnum):
@@ -31,6 +37,10 @@ def solve(
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="DIR", file_okay=False, help="Keep checkpoints here, and resume from them.")
     ] = None,
+    sensitivity: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Report how the summary moves with this number of the game. May be repeated."),
+    ] = None,
 ) -> None:
     """Find a game's equilibrium. Exits with 0 when solved, 1 when not converged and 2 on bad input."""
     budget, replaced = run.budget(), options.chosen_settings(settings)
@@ -48,6 +58,7 @@ def solve(
         recipe = run.recipe()
         loaded = load(game, **replaced)
         output.print_notes(loaded.notes)
+        derivatives = Derivatives(game, sensitivity or [], replaced)
         if run.out:
             result_destination(run.out).prepare()
         result = loaded.solve(
@@ -60,10 +71,14 @@ def solve(
             **budget,
         )
         out = run.destination(result, checkpoint)
-        summary = output.summarize_and_save(loaded, result, out)
+
+        def summarize(result: "Result") -> "Summary":
+            return derivatives.added(loaded.summarize(result), result, lambda each: each.of_game(loaded, result))
+
+        summary = output.summarize_and_save(replace(loaded, summarize=summarize), result, out)
 
     if run.as_json:
-        output.print_json(result, summary, loaded.notes)
+        output.print_json(result, summary, loaded.notes, **derivatives.as_json())
     else:
         output.print_result(result, summary, loaded.description, out)
-    raise typer.Exit(0 if succeeded(result) else 1)
+    raise typer.Exit(0 if succeeded(result) and derivatives.complete else 1)

@@ -116,10 +116,15 @@ def map_arrays(function: Callable[[np.ndarray], Any], tree: Any) -> Any:
     ):
         return type(tree)(map_arrays(function, each) for each in tree)
     leaves, structure = flatten(tree)
-    arrays = (np.asarray(leaf) if holds_numbers(leaf) and np.ndim(leaf) else None for leaf in leaves)
+    arrays = (_as_array(leaf) if holds_numbers(leaf) and np.ndim(leaf) else None for leaf in leaves)
     return structure.unflatten(
         leaf if array is None else function(array) for leaf, array in zip(leaves, arrays, strict=True)
     )
+
+
+def _as_array(leaf: Any) -> Any:
+    """A traced array stays one, so that an equilibrium can be differentiated in it."""
+    return leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf)
 
 
 def _is_array(node: Any) -> bool:

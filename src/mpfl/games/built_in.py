@@ -16,7 +16,7 @@ class BuiltIn(Source):
     """A game that anyone can make, so no part of it is private."""
 
     def __init__(self, builder: Callable[..., Game], arguments: Mapping[str, Any]) -> None:
-        self.name = builder.__name__
+        self.name, self.builder = builder.__name__, builder
         parameters = inspect.signature(builder).parameters
         for key in arguments:
             if key not in parameters:

@@ -14,6 +14,7 @@ from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.game.observation import View
 from mpfl.game.partition import Partition
+from mpfl.game.population import joint_start, with_further_constraints
 from mpfl.local.sketch import on_a_table
 from mpfl.oracles.jax.derivatives import OTHERS, OWN, gradient_of
 from mpfl.oracles.jax.group import Group
@@ -26,6 +27,18 @@ MAX_DENSE_DIMENSION = 2048
 _MAX_DENSE_WORK = 1e10
 _VALUES_AT_ONCE = 2**22
 _POWER_STEPS = 100
+
+
+def beyond_the_paper(game: Game) -> str | None:
+    """Why the game is not a gradient F with a projection for each player, if it is not."""
+    roster = game.roster
+    if roster.trains:
+        return "its players are learners"
+    if roster.contributions is not None and not roster.view.complete:
+        return "its players observe contributions, and not strategies"
+    for place, _ in with_further_constraints(game.players):
+        return f"the set of player {roster.names[place]!r} has no simple projection"
+    return None
 
 
 class Operator(eqx.Module):
@@ -41,12 +54,14 @@ class Operator(eqx.Module):
         if not isinstance(game, Game):
             raise InputError(f"the theory needs a Game, not a {type(game).__name__}")
         roster = game.roster
+        if reason := beyond_the_paper(game):
+            raise InputError(f"the paper's theory and methods do not cover this game: {reason}")
         groups, self.grouping = build_groups(roster, range(len(roster)), game.players)
         self.sampled = any(group.sampler is not None for group in groups)
         tabled = [on_a_table(group, np.uint64(0), Purpose.TABLE, SAMPLER_DRAWS) for group in groups]
         self.groups = jax.device_put(tabled)
         self.view = roster.view
-        self.x0 = roster.ravel([player.x0 for player in game.players], "x0")
+        self.x0 = joint_start(roster.shapes, 0, game.players)
 
     @property
     def affine(self) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.game import Game
-from mpfl.research.operator import Operator
+from mpfl.research.operator import Operator, beyond_the_paper
 from mpfl.rounds.result import Result, Status
 from mpfl.runners.planning import run
 
@@ -30,7 +30,7 @@ def equilibrium(game: Game) -> list[PyTree]:
         InputError: If none is found.
     """
     with jax.enable_x64(True):
-        x = locate(game, Operator(game))
+        x = _solved(game) if isinstance(game, Game) and beyond_the_paper(game) else locate(game, Operator(game))
         return game.roster.unravel(x)
 
 
@@ -41,6 +41,12 @@ def locate(game: Game, operator: Operator) -> np.ndarray:
         finite = np.isfinite(jacobian).all() and np.isfinite(offset).all()
         if finite and np.linalg.eigvalsh(jacobian + jacobian.T)[0] > NEGLIGIBLE_MONOTONICITY * np.abs(jacobian).max():
             return np.linalg.solve(jacobian, -offset)
+    return _solved(game)
+
+
+def _solved(game: Game) -> np.ndarray:
+    if game.roster.trains:
+        raise NoEquilibrium("learners are trained, and have no equilibrium to measure from")
     result = unless_interrupted(run(game, tol=_TOL, seed=_SEED, throw=False, progress=False))
     if result.status is Status.SAMPLING_NOISE or (result.check is not None and result.check.passed):
         return game.roster.ravel(result.x)

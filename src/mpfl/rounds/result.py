@@ -92,6 +92,8 @@ class Result:
     duals: list[np.ndarray] | None = None
     """For each player, the multipliers of the rows of its own `LinearConstraint`s and `NonlinearConstraint`s, as
     listed: positive at an upper bound, negative at a lower one. `None` if the method does not find them."""
+    sensitivity: dict[str, Any] | None = None
+    """Under `with_sensitivity`, the derivatives of `total` and `multipliers`, if they exist. They are not saved."""
 
     @property
     def converged(self) -> bool:

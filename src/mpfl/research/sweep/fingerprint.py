@@ -19,6 +19,7 @@ from mpfl.game.game import Game
 from mpfl.hashing import digest
 from mpfl.messages.transform import Transform
 from mpfl.methods import pearl_sgd
+from mpfl.research.operator import beyond_the_paper
 from mpfl.research.sweep.grid import Setting
 from mpfl.research.sweep.trial import Terms
 from mpfl.research.theory.coverage import with_steps
@@ -32,7 +33,9 @@ from mpfl.server.strategy import ServerStrategy
 
 def fingerprints(terms: Terms, settings: list[Setting]) -> list[str | None]:
     """One for each setting, or `None` where it runs Python code that cannot be seen into."""
-    game = terms.game
+    game, shared = terms.game, terms.game.roster.shared
+    if beyond_the_paper(game) or not (shared is None or (shared.is_linear and game.roster.contributions is None)):
+        return [None] * len(settings)  # no round of the paper's shows all of such a game
     common = _digest(
         [version("mpfl"), jax.__version__, repr((terms.max_rounds, terms.max_bits, terms.thin)), *_solver_source()],
         [game.roster.ravel(terms.reference, "the reference"), _shared_constraints(game)],

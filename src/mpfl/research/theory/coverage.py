@@ -11,6 +11,7 @@ from mpfl.local.estimators import SGD, SVRG
 from mpfl.local.gradient_steps import GradientSteps, StepSize
 from mpfl.messages.channel import Channel
 from mpfl.messages.codec import channel_of
+from mpfl.research.operator import beyond_the_paper
 from mpfl.research.theory.bounds import Constants, Guarantee
 from mpfl.research.theory.measure import constants as measure
 from mpfl.rounds.method import Method
@@ -87,6 +88,8 @@ def _covered(game: Game, method: Method) -> tuple[GradientSteps, float]:
         raise refuse("it does not cover transforms")
     if game.roster.shared is not None:
         raise refuse("it cannot honour shared constraints")
+    if reason := beyond_the_paper(game):
+        raise refuse(reason)
     if type(local.estimator) not in (SGD, SVRG):
         raise refuse("it covers the SGD and SVRG estimators only")
     if local.proximal is not None:

@@ -90,6 +90,11 @@ class Consent:
                 "reveal is on: at the end the coordinator also gets this player's own strategy, multipliers and answer "
                 "to the equilibrium check, from which its costs or rows of its data may be worked out"
             )
+        if setting := getattr(self.method.server, "sensitivity", None):
+            said.append(
+                f"sensitivity is on: in two more rounds the coordinator learns how the total and the prices move with "
+                f"{setting}, and how the players together respond to each"
+            )
         if others < 3:
             who = ["a sum is its own value", "the other player can subtract itself", "the other two can together"]
             said.append(f"with so few players that hides little: {who[others]}{' from each sum' * (others == 1)}")
@@ -118,6 +123,11 @@ def disagreement(coordinator: dict[str, Any], player: Any) -> str | None:
         return f"its game differs: {differs}"
     if differs := difference(coordinator["reveal"], player.get("reveal"), places, ".reveal"):
         return f"{differs}. The coordinator gets the strategies only if every party sets it"
+    servers = (each.get("method") for each in (coordinator, player))
+    asked = (((each.get("server") or {}) if isinstance(each, dict) else {}) for each in servers)
+    keys = [each.get("sensitivity") if isinstance(each, dict) else None for each in asked]
+    if differs := difference(keys[0], keys[1], places, ".sensitivity"):
+        return f"{differs}. The coordinator gets a derivative only if every party names it, with --sensitivity"
     if differs := difference(coordinator["method"], player.get("method"), places, ".method"):
         return (
             f"it has not agreed to the method {json.dumps(coordinator['method'])[:600]}: {differs}. A player accepts "

@@ -1,0 +1,69 @@
+"""A generated game as a function of parameters, and its equilibrium's derivative by differences of tight solves."""
+
+from dataclasses import replace
+from functools import cache
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+import mpfl
+from benchmarks.generated import flat
+
+
+def family_of(generated):
+    """θ[0] tilts each player's loss, θ[1] scales every other one, and θ[2] moves bounds and totals."""
+    game, random = generated.game, np.random.default_rng(0)
+    x = mpfl.solve(game).x
+    sizes = [np.abs(flat(own)) + (1e-2 * np.abs(flat(x)).mean()) for own in x]
+    tilts = [random.standard_normal(len(size)) / size for size in sizes]
+
+    @cache
+    def changed(loss):
+        def new_loss(own, others, sample, tilt, factor, **params):
+            return factor * loss(own, others, sample, **params) + tilt @ ravel_pytree(own)[0]
+
+        return new_loss
+
+    def widened(constraint, amount):
+        match constraint:
+            case list():
+                return [widened(each, amount) for each in constraint]
+            case mpfl.Box(lower, upper) if np.ndim(lower):
+                return mpfl.Box(lower - amount * np.abs(np.nan_to_num(lower, neginf=0)), upper)
+            case mpfl.Box(lower, upper):
+                return mpfl.Box(
+                    lower, jax.tree.map(lambda bound: bound + amount * np.nan_to_num(bound, posinf=0), upper)
+                )
+            case mpfl.FixedTotal(lower, upper, total):
+                return mpfl.FixedTotal(lower, upper, total * (1 + amount))
+        return constraint
+
+    def build(theta):
+        players = [
+            replace(
+                player,
+                loss=changed(player.loss),
+                params=player.params | {"tilt": theta[0] * tilt, "factor": 1 + theta[1] * (index % 2)},
+                constraint=widened(player.constraint, theta[2]),
+            )
+            for index, (player, tilt) in enumerate(zip(game.players, tilts, strict=True))
+        ]
+        return mpfl.Game(players, game.observe, game.shared)
+
+    return build
+
+
+def differences(build, direction):
+    """Along `direction` from θ = 0: the central difference, and by how much those on the two sides disagree.
+
+    The step moves the equilibrium by about 1e-5 of its size.
+    """
+
+    def at(step):
+        return flat(mpfl.solve(build(step * direction), tol=1e-11, max_rounds=100, throw=False).x)
+
+    here = at(0.0)
+    step = min(1e-3, 1e-11 * np.linalg.norm(here) / (np.linalg.norm(at(1e-6) - here) or 1e-300))
+    below, above = at(-step), at(step)
+    return (above - below) / (2 * step), np.linalg.norm(above - 2 * here + below) / step

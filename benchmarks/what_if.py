@@ -1,0 +1,156 @@
+"""Derivatives of equilibria, and designing games: `python -m benchmarks.what_if [--games N]`."""
+
+import argparse
+import sys
+import time
+from importlib.util import find_spec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from scipy.optimize import minimize
+
+import mpfl
+from benchmarks.generated import flat, generate
+from benchmarks.harness import Target, best_seconds, report
+from benchmarks.perturbed import differences, family_of
+
+
+def accuracy_targets(seeds):
+    """Where differences on the two sides disagree, a constraint begins to bind within the step."""
+    errors, refused, bent, direction = [], 0, 0, np.array([1.0, 0.5, 0.3])
+    for seed in seeds:
+        try:
+            build = family_of(generate(seed))
+            found = flat(jax.jvp(mpfl.equilibrium_of(build), (np.zeros(3),), (direction,))[1])
+        except (mpfl.NotDifferentiable, mpfl.NotConverged):
+            refused += 1
+            continue
+        expected, bend = differences(build, direction)
+        if bend > 1e-3 * np.linalg.norm(expected):
+            bent += 1
+            continue
+        errors.append(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1.0))
+        if errors[-1] > 1e-6:
+            print(f"seed {seed}: error {errors[-1]:.1e}", flush=True)
+    detail = f"median {np.median(errors):.0e}; {refused} more refused or unsolved, {bent} not smooth within the step"
+    yield Target(f"{len(errors)} generated games: largest error beside differences", max(errors), None, 1e-6, detail)
+
+
+def _cournot_loss(own, others, sample, cost):
+    return own @ (cost - 100 + own + others + 0.01 * own**2)
+
+
+def gradient_targets():
+    for firms, goods in [(10, 100), (1000, 1)]:
+
+        def build(costs, goods=goods):
+            players = [mpfl.Player(_cournot_loss, np.zeros(goods), None, {"cost": c}, mpfl.Box(0, 50)) for c in costs]
+            return mpfl.Game(players, mpfl.Sum())
+
+        def concentration(costs, equilibrium=mpfl.equilibrium_of(build)):  # noqa: B008
+            return jnp.sum(equilibrium(costs)[0] ** 2)
+
+        costs = np.random.default_rng(0).uniform(5, 30, (firms, goods))
+        costs[0] = 5.0
+        solve, both = (
+            best_seconds(lambda f=f, costs=costs: f(costs), 4, time.process_time)
+            for f in (concentration, jax.value_and_grad(concentration))
+        )
+        name = f"Gradient in 1,000 costs of {firms:,} firms: further time / a solve"
+        yield Target(name, both / solve - 1, at_most=1, detail=f"{solve:.2f} s, and {both:.2f} s with it")
+
+
+def _logit_loss(own, others, sample, cost, quality):
+    appeal = jnp.exp(quality - own / 2)
+    return (cost - own) @ appeal / (1 + appeal.sum() + others)
+
+
+def logit_market(firms=3, products=8):
+    """Prices, qualities, and the costs at which those prices are the equilibrium."""
+    random = np.random.default_rng(0)
+    prices, shares = random.uniform(5, 15, (firms, products)), random.dirichlet(np.full(firms * products, 3.0))
+    shares = 0.7 * shares.reshape(firms, products)
+    return prices, np.log(shares / 0.3) + prices / 2, prices - 2 / (1 - shares.sum(1, keepdims=True))
+
+
+def logit_fit():
+    """`build`, the misfit of its prices, a start, and the true costs."""
+    prices, qualities, costs = logit_market()
+
+    def firm(cost, quality):
+        def appeal(own):
+            return jnp.exp(quality - own / 2).sum()
+
+        params = {"cost": cost, "quality": quality}
+        return mpfl.Player(_logit_loss, np.full(len(cost), 10.0), None, params, mpfl.Box(0, 100), contribution=appeal)
+
+    def build(costs):
+        return mpfl.Game(map(firm, costs, qualities), mpfl.Sum())
+
+    def misfit(x, costs):
+        return ((jnp.stack(x) - prices) ** 2).sum()
+
+    return build, misfit, prices / 2, costs
+
+
+def design_targets():
+    build, misfit, start, costs = logit_fit()
+    found, solves = mpfl.design(build, misfit, start, (0, None)), []
+    error = np.abs(found.parameters / costs - 1).max()
+    yield Target("Fitting 24 costs: solves", found.solves, at_most=15, detail=f"largest error {error:.0e}")
+
+    def outer(vector):
+        solves.append(vector)
+        return float(misfit(mpfl.solve(build(vector.reshape(start.shape)), tol=1e-10).x, None))
+
+    began = time.process_time()
+    theirs = minimize(outer, ravel_pytree(start)[0], method="L-BFGS-B", bounds=[(0, None)] * start.size).x
+    slow = time.process_time() - began
+    quick = best_seconds(lambda: mpfl.design(build, misfit, start, (0, None)), 2, time.process_time)
+    error = np.abs(theirs / costs.ravel() - 1).max()
+    detail = f"{quick:.1f} s against {slow:.1f} s for {len(solves)} solves, with error {error:.0e}"
+    yield Target("The same: time of L-BFGS-B on differences / design", slow / quick, at_least=10, detail=detail)
+
+
+def peer_targets():
+    """NashOpt minimises the objective plus a penalty on the KKT conditions, with all the data in one place."""
+    if find_spec("nashopt") is None:
+        return
+    from nashopt import ParametricGNEP
+
+    (prices, qualities, costs), (build, misfit, start, _) = logit_market(), logit_fit()
+
+    def firm(index):
+        def loss(x, parameters):
+            own, appeal = x.reshape(prices.shape)[index], jnp.exp(qualities - x.reshape(prices.shape) / 2).sum(1)
+            cost = parameters.reshape(prices.shape)[index]
+            return _logit_loss(own, appeal.sum() - appeal[index], None, cost, qualities[index])
+
+        return loss
+
+    def theirs():
+        zeros, losses = np.zeros(prices.size), list(map(firm, range(len(prices))))
+        game = ParametricGNEP([prices.shape[1]] * len(prices), losses, lb=zeros, ub=zeros + 100, npar=prices.size)
+        settings = {"p0": start.ravel(), "x0": zeros + 10, "maxiter": 5000, "verbose": False}
+        found.append(game.solve(lambda x, _: ((x - prices.ravel()) ** 2).sum(), zeros, zeros + 100, **settings).p)
+
+    found = []
+    slow = best_seconds(theirs, 2, time.process_time)
+    quick = best_seconds(lambda: mpfl.design(build, misfit, start, (0, None)), 2, time.process_time)
+    detail = f"{quick:.1f} s against {slow:.1f} s, with error {np.abs(found[0] / costs.ravel() - 1).max():.0e}"
+    yield Target("The same: time of NashOpt / design", slow / quick, at_least=10, detail=detail)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--games", type=int, default=100)
+    games = parser.parse_args().games
+    with jax.enable_x64(True):
+        accuracy = accuracy_targets(range(200_000, 200_000 + games)) if games else []
+        return report("What if", [*gradient_targets(), *design_targets(), *peer_targets(), *accuracy])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

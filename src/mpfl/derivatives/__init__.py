@@ -1,0 +1,1 @@
+"""How an equilibrium moves with a game's parameters, and choosing those parameters."""
