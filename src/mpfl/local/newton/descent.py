@@ -89,7 +89,8 @@ def project(sets: Sets, x: np.ndarray, metric: np.ndarray | None = None, near: n
     nearest = sets.project_simple(x, metric)
     if not sets.is_general.any():
         return nearest
-    is_outside = sets.is_general & (sets.violation(nearest) > _FEASIBLE)
+    nearest, unclipped = np.clip(nearest, sets.lower, sets.upper), nearest
+    is_outside = sets.is_general & ((sets.violation(nearest) > _FEASIBLE) | sets.owners.any(nearest != unclipped))
     if not is_outside.any():
         return nearest
     problem = Problem(sets, None)
