@@ -20,11 +20,10 @@ from mpfl.local.newton.iterate import Iterate, Problem, scatter
 from mpfl.local.newton.linearisation import Linearisation
 from mpfl.local.objective import OwnObjective
 from mpfl.local.owners import Owners
-from mpfl.local.search import Search
+from mpfl.local.search import Best, Search
 from mpfl.local.sets import Sets
 from mpfl.messages.message import Values
 
-_FRESH_SAMPLES = 65_536
 _FIRM, _SLIGHT = 1e-2, 1e-9
 """Proximal weights, relative to the stiffness. Without one, a linear loss's least slope would lead infinitely far."""
 _WORK = 4e7
@@ -88,7 +87,7 @@ class Check:
             nearest = self._minimise(firm, x, local, np.isfinite(value), max(tol, 1e-12), iterate)
             distances = (owners.norm(nearest - x) + owners.norm(given - x)) / size
             is_far = ~(distances <= np.where(self._sampled, tol, allowed))
-            best = _Best(objective, x, value)
+            best = Best(objective, x, value, allowed * local.terms)
             best.offer(nearest)
             if is_far.any():
                 slight = replace(objective, weight=_SLIGHT * local.stiffness, center=x)
@@ -98,11 +97,8 @@ class Check:
             if not (is_proved := objective.is_quadratic & ~local.is_nonconvex & self._has_hessians).all():
                 search = self._search(objective, x, length, local, best, ~is_proved)
                 is_searched = is_searched | (search.is_nonconvex & ~is_proved)
-                # An error in the point excuses a gain only in proportion to the forces and the way.
-                excused = (
-                    allowed * owners.sum(local.terms * np.abs(best.x - x)) + tol * search.spread + 1e-12 * np.abs(value)
-                )
-                is_beaten |= ~is_proved & ~(value - best.value <= excused) & (is_searched | ~is_far)
+                is_excused = best.unexcused <= tol * search.spread + 1e-12 * np.abs(value)
+                is_beaten |= ~is_proved & ~is_excused & (is_searched | ~is_far)
                 is_beaten |= self._losses.is_analytic & owners.any(search.is_flat)  # its slope has only underflowed
             gains = np.where(np.isfinite(value) & ~owners.any(np.abs(best.x) > spg.RUNAWAY), value - best.value, np.inf)
             is_beaten |= np.isinf(gains)
@@ -120,7 +116,7 @@ class Check:
     def _problem(self) -> Problem:
         if self._lent is not None and not self._sampled.any():
             return self._lent
-        losses = Losses(self._hosted, self.coupling.others_owners, randomness.Purpose.CHECK, _FRESH_SAMPLES)
+        losses = Losses(self._hosted, self.coupling.others_owners, randomness.Purpose.CHECK, None)
         return Problem(self.sets, losses)
 
     @property
@@ -171,7 +167,7 @@ class Check:
             if iterate is None or (iterate.weight[~iterate.is_idle] == 0).any():
                 iterate = begin(problem, objective, start)
             found = descend(problem, objective, iterate, players, tol, most)
-            return np.where(owners.spread(players & ~found.is_undefined), project(sets, found.x, near=start), start)
+            return np.where(owners.spread(players & ~found.is_undefined), project(sets, found.x, fallback=start), start)
         minimum = spg.minimise(
             objective.evaluate,
             lambda x, metric: project(sets, x, metric, start),
@@ -188,7 +184,7 @@ class Check:
         x: np.ndarray,
         length: np.ndarray,
         local: _Local,
-        best: "_Best",
+        best: Best,
         players: np.ndarray,
     ) -> Search:
         """Offer `best` what a wide search finds, with a descent from each of its starts where a loss is not convex."""
@@ -200,22 +196,19 @@ class Check:
             return randomness.uniform(owners.spread(own) + places.astype(np.uint64) * np.uint64(0x632BE59BD9B4E019), ())
 
         evaluations = _WORK / self._losses.work
-        search = Search(
-            objective, sets, lambda y: project(sets, y, near=x), x, length, streams, evaluations, *local[3:]
-        )
-        best.offer(search.best)
+        search = Search(best, sets, lambda y: project(sets, y, fallback=x), x, length, streams, evaluations, *local[3:])
         players = players & (search.is_nonconvex | local.is_nonconvex)
         affordable = len(search.starts) + 1 if self._has_hessians else int(evaluations // 100)
-        for start in [search.best, *search.starts][:affordable]:
+        for start in [best.x, *search.starts][:affordable]:
             if (moving := players & owners.any(start != x)).any():
-                start = project(sets, np.where(owners.spread(moving), start, x), near=x)
+                start = project(sets, np.where(owners.spread(moving), start, x), fallback=x)
                 found = self._minimise(objective, start, local, moving, 1e-3, most=_SEARCH_ITERATIONS)
                 best.offer(found)
                 self._swap_blocks(best, found, x, length, local.blocks)
         return search
 
     def _swap_blocks(
-        self, best: "_Best", found: np.ndarray, x: np.ndarray, length: np.ndarray, blocks: np.ndarray
+        self, best: Best, found: np.ndarray, x: np.ndarray, length: np.ndarray, blocks: np.ndarray
     ) -> None:
         """Offer each block of `found` on its own, since a gain in one may hide behind a loss in another."""
         owners, by_block = self._owners, Owners(blocks, blocks.max() + 1)
@@ -224,18 +217,5 @@ class Check:
             if not differs.any():
                 break
             swapped = blocks + 1 == owners.spread(owners.max(np.where(differs, blocks + 1, 0)))
-            best.offer(project(self.sets, np.where(swapped, found, best.x), near=x))
+            best.offer(project(self.sets, np.where(swapped, found, best.x), fallback=x))
             differs &= ~swapped
-
-
-class _Best:
-    """Each player's best point so far."""
-
-    def __init__(self, objective: OwnObjective, x: np.ndarray, value: np.ndarray) -> None:
-        self._objective, self.x, self.value = objective, x, value
-
-    def offer(self, x: np.ndarray) -> None:
-        value = self._objective.evaluate(x)[0]
-        is_better = (value < self.value) | (np.isfinite(value) & np.isnan(self.value))
-        self.x = np.where(self._objective.owners.spread(is_better), x, self.x)
-        self.value = np.where(is_better, value, self.value)

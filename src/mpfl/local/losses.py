@@ -15,6 +15,8 @@ from mpfl.oracles.jax.second_order import SecondOrder, Smoothed, rows_read
 from mpfl.oracles.sparsity import assemble
 from mpfl.randomness import Purpose
 
+_DRAWS = 65_536
+
 
 class _Placed(NamedTuple):
     """A group, and where its members' things stand in flat vectors, with a row for each."""
@@ -36,14 +38,14 @@ class Losses:
     `others` holds what each player observes, joined in player order as `others_owners` says.
     """
 
-    def __init__(self, hosted: Hosted, others_owners: Owners, purpose: Purpose, draws: int) -> None:
+    def __init__(self, hosted: Hosted, others_owners: Owners, purpose: Purpose, draws: int | None) -> None:
         self.owners, self.others_owners = Owners.of(hosted.roster.sizes[hosted.indices]), others_owners
         self.oracle_calls = 0
         """Per-sample gradients so far. A product with a Hessian counts as one."""
         self._groups: list[_Placed] = []
         first, starts, others_starts = 0, self.owners.starts, others_owners.starts
         for given, players in zip(hosted.groups, hosted.grouping.places, strict=True):
-            sketch = Sketch.of(given, hosted.private_seed, purpose, draws)
+            sketch = Sketch.of(given, hosted.private_seed, purpose, draws or _DRAWS)
             group = sketch.whole
             oracle = SecondOrder(group, int(others_owners.counts[players[0]]))
             own = starts[players, None] + np.arange(group.shape.size)

@@ -13,7 +13,7 @@ from mpfl.local.owners import Owners
 from mpfl.local.sets import Sets
 
 _FARTHEST = 1e4
-"""In lengths, along a coordinate without a bound."""
+"""In lengths, along a coordinate without a bound. A ray goes to any bound within the square of that."""
 _RAYS = 6
 _FEWEST_POINTS, _MOST_POINTS = 6, 60
 """On each ray."""
@@ -21,11 +21,34 @@ _CLOUD_STARTS = 2
 _ROUNDING = 1e-11
 
 
+class Best:
+    """Each player's best point so far, of those offered in place of `x`, where the objective has this `value`.
+
+    An error in the point excuses a gain of up to `excuse` for each unit that a coordinate moves.
+    """
+
+    def __init__(self, objective: OwnObjective, x: np.ndarray, value: np.ndarray, excuse: np.ndarray) -> None:
+        self._objective, self._origin, self._first, self._excuse = objective, x, value, excuse
+        self.x, self.value = x, value
+        self.unexcused = np.zeros_like(value)
+        """The most by which any gain exceeded its excuse."""
+
+    def offer(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the values and the gradients there."""
+        owners, (value, gradient) = self._objective.owners, self._objective.evaluate(x)
+        if (value < self._first).any():
+            excused = owners.sum(self._excuse * np.abs(x - self._origin))
+            self.unexcused = np.fmax(self.unexcused, self._first - value - excused)
+        if (is_better := (value < self.value) | (np.isfinite(value) & np.isnan(self.value))).any():
+            self.x, self.value = np.where(owners.spread(is_better), x, self.x), np.where(is_better, value, self.value)
+        return value, gradient
+
+
 class Search:
     """Evaluates at once.
 
     Args:
-        objective: What the players minimise.
+        best: Is offered every point.
         sets: Their sets.
         project: The projection onto those.
         x: Their feasible strategies.
@@ -38,7 +61,7 @@ class Search:
 
     def __init__(
         self,
-        objective: OwnObjective,
+        best: Best,
         sets: Sets,
         project: Callable[[np.ndarray], np.ndarray],
         x: np.ndarray,
@@ -48,10 +71,8 @@ class Search:
         blocks: np.ndarray,
         downhill: np.ndarray,
     ) -> None:
-        self._objective, self._sets, self._x, self._length, owners = objective, sets, x, length, sets.owners
-        self._value, self._gradient = objective.evaluate(x)
-        self.best, self.lowest = x, self._value
-        """The best point that was evaluated, and its value."""
+        self._best, self._sets, self._x, self._length, owners = best, sets, x, length, sets.owners
+        self._value, self._gradient = best.offer(x)
         self.is_nonconvex = np.zeros(owners.players, bool)
         self.is_flat = self._gradient == 0
         """For each coordinate, whether its gradient is exactly zero all along some ray without a bound."""
@@ -65,7 +86,9 @@ class Search:
         ends, changes, has_plateau, has_slope = [], [], np.zeros(len(x), bool), self._gradient != 0
         for direction in self._directions(streams, downhill):
             bound = np.where(direction > 0, sets.upper, sets.lower)
-            end = np.clip(x + _FARTHEST * length * direction, sets.lower, sets.upper)
+            reach = _FARTHEST * np.maximum(length, 1 / _FARTHEST)
+            reach = np.where(np.abs(bound - x) < _FARTHEST * reach, np.maximum(reach, 2 * np.abs(bound - x)), reach)
+            end = np.clip(x + reach * direction, sets.lower, sets.upper)
             ends.append(project(end))
             change, is_flat = self._follow(ends[-1])
             changes.append(change)
@@ -145,14 +168,12 @@ class Search:
     def _visit(
         self, point: np.ndarray, last: np.ndarray, last_value: np.ndarray, last_gradient: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Evaluate, keep the best point, and see whether each of the two lies above the other's tangent."""
+        """Evaluate, and see whether each of the two lies above the other's tangent."""
         owners, move = self._sets.owners, point - last
-        value, gradient = self._objective.evaluate(point)
+        value, gradient = self._best.offer(point)
         rise, before, after = value - last_value, owners.sum(last_gradient * move), owners.sum(gradient * move)
         noise = _ROUNDING * (
             np.abs(value) + np.abs(last_value) + owners.sum(np.abs(gradient) * (np.abs(point) + np.abs(last)))
         )
         self.is_nonconvex |= np.isfinite(rise) & ((rise < before - noise) | (rise > after + noise)) | (value == -np.inf)
-        if (is_better := value < self.lowest).any():
-            self.best, self.lowest = np.where(owners.spread(is_better), point, self.best), np.fmin(value, self.lowest)
         return value, gradient

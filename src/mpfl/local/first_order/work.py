@@ -252,10 +252,10 @@ class AndersonWork(Work):
         """By how much a projected step lowers `direction`·usage. Only for linear usage does that bound what can."""
         x = self.x
         slope = self._on_coordinates(self._told["direction"], x)
-        moved = project(self._sets, x - slope / metric, metric, near=self._feasible)
+        moved = project(self._sets, x - slope / metric, metric, fallback=self._feasible)
         return float(slope @ (x - moved)) if self._coupling.is_linear else np.inf
 
     def _project_rows(self, coordinates: np.ndarray, rows: np.ndarray, metric: np.ndarray) -> np.ndarray:
         x, flat_metric = self._feasible.copy(), np.ones_like(self.x)
         x[coordinates], flat_metric[coordinates] = rows, metric
-        return project(self._sets, x, flat_metric, near=self._feasible)[coordinates]
+        return project(self._sets, x, flat_metric, fallback=self._feasible)[coordinates]

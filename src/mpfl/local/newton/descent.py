@@ -15,6 +15,8 @@ _CLOSENESS = 0.05
 """How far inside its set, in lengths, a descent begins. It is near enough to stay in its valley."""
 _REGULARISATION = 1e-9
 _MOST_ITERATIONS = 200
+_LONGEST = 8
+"""In lengths, the most that a line search extends a step to."""
 _MOST_TRIALS = 12
 _FEASIBLE = 1e-12
 _EMPTY = 1e-7
@@ -80,8 +82,13 @@ def descend(
     return Descent(iterate, x, is_nonconvex, is_unbounded, is_undefined)
 
 
-def project(sets: Sets, x: np.ndarray, metric: np.ndarray | None = None, near: np.ndarray | None = None) -> np.ndarray:
-    """The point y of each player's set that minimises Σ metric·(y − x)². `near` is a feasible point, if one is known.
+@np.errstate(all="ignore")
+def project(
+    sets: Sets, x: np.ndarray, metric: np.ndarray | None = None, fallback: np.ndarray | None = None
+) -> np.ndarray:
+    """The point y of each player's set that minimises Σ metric·(y − x)².
+
+    `fallback` is a feasible point, if one is known. The search begins there, and it stands in should that fail.
 
     Raises:
         InputError: If a set is empty.
@@ -101,16 +108,16 @@ def project(sets: Sets, x: np.ndarray, metric: np.ndarray | None = None, near: n
     found = descend(
         problem,
         objective,
-        problem.start(objective, nearest if near is None else near, length=length),
+        problem.start(objective, nearest if fallback is None else fallback, length=length),
         is_outside,
         1e-10,
         100,
     )
     y = np.where(sets.owners.spread(is_outside), found.x, nearest)
     if (is_empty := sets.violation(y, 1e-3 * length) > _EMPTY).any():
-        if near is None:
+        if fallback is None:
             raise sets.empty(is_empty)
-        y = np.where(sets.owners.spread(is_empty), near, y)
+        y = np.where(sets.owners.spread(is_empty), fallback, y)
     return y
 
 
@@ -141,7 +148,7 @@ def _line_search(
 
     growing = searching & (steps == 1) & (problem.gap(iterate)[1] == 0) & problem.has_only_bounds
     growing &= level - found > -0.6 * problem.owners.sum(here.residual * direction.x)  # a parabola gives half
-    room = 1 / problem.owners.max(np.abs(direction.x) / here.length)
+    room = _LONGEST / problem.owners.max(np.abs(direction.x) / here.length)
     while (growing := growing & (2 * steps <= room)).any():
         further = merit(np.where(growing, 2 * steps, steps))
         growing &= further < found - allowance

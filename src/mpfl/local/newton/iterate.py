@@ -85,7 +85,7 @@ class Problem:
 
     def smoothing(self, iterate: Iterate) -> Smoothing:
         share, slack = iterate.dual[self.pieces], iterate.slack[self.pieces]
-        return Smoothing(share, slack, 0 * share, share < 0)
+        return Smoothing(share, slack, share / slack, 0 * share, share < 0)
 
     def gap(self, iterate: Iterate) -> tuple[np.ndarray, np.ndarray]:
         """For each player, the sum of s·y/weight over its pairs under the barrier, and their number."""
@@ -137,7 +137,7 @@ class Problem:
     @property
     def _exact(self) -> Smoothing:
         ones = np.ones(self.pieces.stop - self.pieces.start)
-        return Smoothing(ones, ones, 0 * ones, ones > 0)
+        return Smoothing(ones, ones, ones, 0 * ones, ones > 0)
 
     def _start_kinks(self, objective: OwnObjective, iterate: Iterate, closeness: float) -> Iterate:
         """A kink is rounded over the range that its pieces cover in a length, or less if the loss ends sooner."""

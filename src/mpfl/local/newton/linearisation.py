@@ -23,7 +23,7 @@ from mpfl.local.objective import OwnObjective
 from mpfl.oracles.sparsity import assemble
 
 REGULARISATION = 1e-11
-"""The proximal weight that makes a singular system solvable, relative to the stiffness."""
+"""The softness that makes rows solvable where they repeat, relative to the stiffness."""
 _ROUNDING = 16 * np.finfo(np.float64).eps
 _RIGID = 1e24
 """The relative weight that holds a coordinate at its bound."""
@@ -184,7 +184,7 @@ class Linearisation:
         )
         residual = self.residual - self._bound_force
         if self._kinks is not None:
-            residual = residual + self._kinks.force_to_zero()
+            residual = residual + self._kinks.force(None)
 
         self.target = self._held_at(residual)
         """The bound at which a coordinate is held, and NaN if it is free."""
@@ -199,7 +199,7 @@ class Linearisation:
         softness = np.concatenate([slack[rows] / dual[rows], np.zeros(len(iterate.equal))])
         # Rows that repeat each other would make the system singular.
         least = REGULARISATION * (kkt.squares @ (1 / stiffness))
-        softness = np.where(softness > 0, softness, np.where(least > 0, least, 1.0))
+        softness = np.where(softness + least > 0, softness + least, 1.0)
         self.descent = np.zeros_like(residual)
         """A direction of negative curvature that the rows and bounds allow, if `convexify` found one."""
         if convexify and (self.curvature.least < 0).any():
@@ -223,7 +223,7 @@ class Linearisation:
         problem, iterate, bounds, rows = self.problem, self.iterate, self.problem.bounds, self.problem.rows
         force = problem.on_coordinates(problem.bound_signs * product[bounds] / iterate.slack[bounds])
         if self._kinks is not None:
-            force += self._kinks.force_of(product[problem.pieces])
+            force += self._kinks.force(product[problem.pieces])
         return -np.concatenate([force, product[rows] / iterate.dual[rows], np.zeros(len(iterate.equal))])
 
     def direction(
@@ -278,7 +278,7 @@ class Linearisation:
         problem, objective, x = self.problem, self.objective, self.x
         own, cross, coupling = None, None, objective.coupling
         if objective.losses is not None:
-            own, cross = objective.losses.hessians(x, objective.others, problem.smoothing(self.iterate))
+            own, cross = objective.losses.hessians(x, objective.others, self._kinks and self._kinks.smoothing)
         rows = problem.sets.hessian(self.iterate.x, problem.by_row(self._multipliers))
         charges = coupling.curvature(x, objective.prices) if coupling is not None and objective.is_priced else None
         seen = coupling.sensitivity(x).seen if coupling is not None and self._in_total else None

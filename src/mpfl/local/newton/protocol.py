@@ -8,36 +8,41 @@ import numpy as np
 from mpfl.game.observation import Sum
 from mpfl.game.roster import Roster
 
-TRIAL_STEPS = 0.5 ** np.arange(16)
+TRIAL_STEPS = np.append(0.5 ** np.arange(15), 0.0)
 """The common steps that one round of the safeguard tries."""
+PROXIMAL_WEIGHTS = 1e-11, 1e-8, 1e-5
+"""What makes a singular system solvable, relative to the stiffness. The server chooses among them."""
 
 
 class Action(IntEnum):
     """What an announcement tells the players to do."""
 
-    START = 0
+    APPROACH = 0
+    """Those whose loss is not quadratic go to a best response, since it says little far from there."""
+    START = 1
     """Centre an iterate near the strategies."""
-    STEP = 1
+    STEP = 2
     """Each takes the longest step along the Newton direction that its own rows allow."""
-    STAY = 2
-    RETURN = 3
+    STAY = 3
+    RETURN = 4
     """Go back to the last accepted point."""
-    TRY = 4
+    TRY = 5
     """Report the merit at each of the `TRIAL_STEPS` along the direction."""
-    TAKE = 5
+    TAKE = 6
     """All take the same one of those."""
-    CHECK = 6
-    """Run the equilibrium check at the strategies as they are."""
     MEASURE = 7
-    """Move into the own set, and report what the others see there."""
-    DEVIATE = 8
-    """The same, at the better strategies that the check found."""
-    FINISH = 9
+    """Move to the last accepted point, within the own set, and report what the others see there."""
+    CHECK = 8
+    """Run the equilibrium check at the strategies as they are."""
+    DEVIATE = 9
+    """Move to the better strategies that the check found, and report what the others see there."""
+    FINISH = 10
     """The point that was checked is the answer."""
-    REST = 10
+    REST = 11
 
 
 LINEARISING = Action.START, Action.STEP, Action.STAY, Action.RETURN, Action.TAKE
+"""The actions that a linearisation follows."""
 
 
 class Orders(NamedTuple):
@@ -48,9 +53,12 @@ class Orders(NamedTuple):
     """Keep the point just linearised as the last accepted one."""
     bits: Any = 64
     """Of each entry of the next response matrix. With 0, the last one still holds."""
-    regularise: Any = 0
-    """With k > 0, every player adds the proximal weight `REGULARISATION`·1000^(k − 1)."""
+    proximal: Any = 1
+    """The place in `PROXIMAL_WEIGHTS` of the weight that a player adds where its own system is singular."""
+    singular: Any = False
+    """Whether the whole game's system is, so that every player adds it."""
     safeguarded: Any = False
+    restarts: Any = 0
 
 
 class Numbers(NamedTuple):
@@ -58,7 +66,7 @@ class Numbers(NamedTuple):
 
     barrier: Any = 0.0
     step: Any = 1.0
-    """With `STEP`, the longest step; with `TAKE`, the step; with `DEVIATE`, who goes."""
+    """With `STEP`, the longest step; with `TAKE`, the step; with `DEVIATE`, the chance that a player goes."""
     keep: Any = 0.0
     """The share of a slack or a dual that one step leaves at least."""
     size: Any = 0.0
@@ -100,19 +108,22 @@ class Report(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """Of players, with each linearisation."""
+    """Of players, with most messages."""
 
     undefined: Any = 0
     doubtful: Any = 0
     """Whose loss is undefined or newly not convex, which a forecast outside its domain could explain."""
     singular: Any = 0
-    nonconvex: Any = 0
     off_pattern: Any = 0
     """Whose response has an entry that the server's pattern lacks."""
+    unbounded: Any = 0
+    """Who found no best response, as their loss falls for ever."""
     unchecked: Any = 0
     discontent: Any = 0
     certain: Any = 0
     """Who are discontent even without fresh samples."""
+    deviating: Any = 0
+    """Who have found a better strategy that no Newton step would lead to."""
 
 
 class Layout:

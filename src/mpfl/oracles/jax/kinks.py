@@ -34,6 +34,8 @@ class Smoothing(NamedTuple):
 
     share: Array
     slack: Array
+    give: Array
+    """How θ grows with its piece: about θ/s."""
     lift: Array
     """Zero. It is added to the value, so that a derivative can be taken in it."""
     exact: Array
@@ -150,12 +152,12 @@ def _pieces(step: Step, values: Values) -> tuple[int, Array]:
     return sign, jnp.where(sign * pieces == -jnp.inf, -_FAR, sign * pieces)
 
 
-def _maximum(pieces: Array, share: Array, slack: Array, lift: Array, exact: Array) -> Array:
+def _maximum(pieces: Array, share: Array, slack: Array, give: Array, lift: Array, exact: Array) -> Array:
     """The value t − m and the slopes θ, as they move with the pieces while each product m = sⱼ·θⱼ stays as it is.
 
     Away from the kink t − m is the maximum to within m², which matters where it is the piece of another kink.
     """
-    held, give = jax.lax.stop_gradient(pieces), jax.lax.stop_gradient(share / slack)
+    held = jax.lax.stop_gradient(pieces)
     weights, change = give / give.sum(-1, keepdims=True), pieces - held
     rise = (weights * change).sum(-1, keepdims=True)
     level = (weights * (held + slack)).sum(-1) - jax.lax.stop_gradient(share * slack).mean(-1) + rise[..., 0]

@@ -59,7 +59,7 @@ class SecondOrder:
             x, others = np.split(np.random.default_rng(0).uniform(0.1, 1, (len(group), inputs)), [self._size], axis=1)
             ones = np.ones((len(group), self.kink_sizes.sum()))
             try:
-                self.hessians(x, others, Smoothing(ones, ones, 0 * ones, ones < 0) if ones.size else None)
+                self.hessians(x, others, Smoothing(ones, ones, ones, 0 * ones, ones < 0) if ones.size else None)
             except TooDense:
                 return False
         return True

@@ -16,7 +16,7 @@ from mpfl.server.newton.prices import Prices, Rows
 
 _DENSE_SHARE = 0.1
 _ALWAYS_DENSE = 200
-_SINGULAR = 1e14
+_SINGULAR, _BREAKDOWN = 1e14, 1e30
 _ROUNDING = 16 * np.finfo(np.float64).eps
 
 
@@ -45,7 +45,8 @@ class System:
         size, jacobian = response.shape[0], rows.jacobian
         self._scale = abs(jacobian) @ reach[observed:]
         least = REGULARISATION * self._scale / (np.abs(prices.price) + energy / self._scale)  # for rows that repeat
-        self._softness = np.where(prices.weight > 0, prices.slack / prices.price, np.where(least > 0, least, 1.0))
+        self._ratio = np.where(prices.weight > 0, prices.slack / prices.price, 0.0)
+        self._softness = self._ratio + np.where(least > 0, least, prices.weight == 0)
         # Where rows outnumber the usage, those that are clearly slack are eliminated, which loses no digits.
         is_slack = (self._softness * energy > 1e-4 * self._scale**2) & (prices.weight > 0)
         self._is_kept = ~(is_slack & (is_slack.sum() > size - observed))
@@ -90,7 +91,7 @@ class System:
         point[self._felt] = unknowns[: len(self._felt)]
         price = self._firmness * (rows.jacobian @ outputs[observed:] + push)
         price[is_kept] = unknowns[kept]
-        slack = np.where(prices.weight > 0, pull - self._softness * price, 0.0)
+        slack = np.where(prices.weight > 0, pull - self._ratio * price, 0.0)
         return Move(point, Prices(price, slack, prices.weight), outputs[observed:])
 
     def _factorise(self, diagonal: np.ndarray, feedback: sparse.csr_array) -> None:
@@ -113,7 +114,7 @@ class System:
                 self._solver = factorise(sparse.csc_array((values, (rows, columns)), (size, size)))
             if attempt == 0:
                 self.condition = float(np.nan_to_num(np.abs(self._solver(1 + scatter(size) / 2)).max(), nan=np.inf))
-            if not self.is_singular:
+            if self.condition < _BREAKDOWN:
                 break
             values[:size] += REGULARISATION
 
