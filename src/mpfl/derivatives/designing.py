@@ -6,17 +6,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mpfl.arrays import Array, PyTree
+from mpfl.arrays import Array, PyTree, to_numpy
 from mpfl.derivatives.bounds import read_bounds
 from mpfl.derivatives.implicit import Derivative
 from mpfl.derivatives.linearised import CONTINUUM
 from mpfl.derivatives.parameters import Family
+from mpfl.derivatives.tracing import detached
 from mpfl.errors import InputError, MpflError, NotDifferentiable
 from mpfl.game.blame import blaming
 from mpfl.game.game import Game
 from mpfl.game.roster import Roster
+from mpfl.oracles.jax.kernels import kernel
+from mpfl.oracles.jax.program import Routine
+from mpfl.oracles.jax.tracing import trace
 from mpfl.research.reference import unless_interrupted
 from mpfl.rounds.result import NotConverged, Result
 from mpfl.solving import solve
@@ -108,16 +113,9 @@ class _Search:
     ) -> None:
         self._family, self._bounds, self._most, self._settings = family, bounds, most, settings
         self.solves = 0
-        self._roster: Roster
+        self._function = objective
+        self._objective: Routine | None = None
         self.best: _Point
-
-        def flat(x: Array, theta: Array) -> Array:
-            return objective(self._roster.unravel(x), family.assemble(family.split(theta)))
-
-        def along(step: Array, x: Array, theta: Array, moves: Array) -> Array:
-            return flat(x + moves @ step, theta + step)
-
-        self._objective, self._curvature = jax.jit(jax.value_and_grad(flat, (0, 1))), jax.jit(jax.hessian(along))
 
     def run(self, start: np.ndarray) -> bool:
         """Returns whether the search came to rest within its solves."""
@@ -173,7 +171,7 @@ class _Search:
         """Columns along which the curvature is 1, or less if the step would go further than `reach` ranges."""
         best, count = self.best, len(slope)
         moves = np.transpose([best.derivative.forward(direction) for direction in np.eye(count)])
-        hessian = self._curvature(np.zeros(count), best.derivative.linearised.x, best.theta, moves)
+        hessian = _curvature(self._objective, best.derivative.linearised.x, best.theta, moves)
         curvatures, axes = np.linalg.eigh(np.nan_to_num(np.array(hessian)) * self._range * self._range[:, None])
         curvatures = np.maximum(np.abs(curvatures), np.abs(slope @ axes) / reach)
         is_flat = curvatures < 1e-10 * curvatures.max()
@@ -201,17 +199,36 @@ class _Search:
             | {"throw": False}
             | ({} if start is None else {"start": start.x})
         )
-        result, self._roster = unless_interrupted(solve(game, **settings)), game.roster
+        result = unless_interrupted(solve(game, **settings))
         if not result.converged:
             raise NotConverged(result)
         # Where a constraint is on the point of binding, the slope on its free side serves.
         derivative = Derivative(self._family, theta, game, result)
         linearised = derivative.linearised
         with blaming("the objective failed when called as objective(x, theta), to return a scalar"):
-            value, (in_x, in_theta) = jax.tree.map(np.array, self._objective(linearised.x, theta))
+            self._objective = self._objective or self._trace(game.roster, linearised.x, theta)
+            value, (in_x, in_theta) = to_numpy(_value_and_gradient(self._objective, linearised.x, theta))
         if not linearised.determines(in_x):
             raise NotDifferentiable(f"{CONTINUUM}, and the objective depends on which is played")
         gradient = in_theta + derivative.reverse(in_x)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             raise InputError("the objective or its gradient is not finite")
         return _Point(theta, float(value), gradient, result, derivative)
+
+    def _trace(self, roster: Roster, x: np.ndarray, theta: np.ndarray) -> Routine:
+        def flat(x: Array, theta: Array) -> list[Array]:
+            value = self._function(roster.unravel(x), self._family.assemble(self._family.split(theta)))
+            return [jnp.asarray(value, np.float64).reshape(())]
+
+        return detached(trace(flat, [x, theta]))
+
+
+@kernel
+def _value_and_gradient(objective: Routine, x: Array, theta: Array) -> tuple[Array, tuple[Array, Array]]:
+    return jax.value_and_grad(lambda x, theta: objective(x, theta)[0], (0, 1))(x, theta)
+
+
+@kernel
+def _curvature(objective: Routine, x: Array, theta: Array, moves: Array) -> Array:
+    """The objective's Hessian in θ, if x followed θ in a straight line."""
+    return jax.hessian(lambda step: objective(x + moves @ step, theta + step)[0])(0 * theta)

@@ -57,8 +57,7 @@ class Traced:
         routine = trace(parts, [linearised.x, *self._point[0]])
         if any(isinstance(each, np.ndarray) and each.dtype == np.float32 for each in routine.constants):
             raise Untraceable  # JAX may have put the caller's float32 copy of an array in the place of the array
-        # Numbers stay out of the compiled code, so that another θ needs no other.
-        self._routine = Routine(routine.program, tuple(unwrap(each).copy() for each in routine.constants))
+        self._routine = detached(routine)
         self._placing = sparse.hstack([*_placings(linearised, moving["totals"]), in_contributions], format="csr")
 
     def forward(self, direction: np.ndarray) -> np.ndarray:
@@ -71,6 +70,14 @@ class Traced:
         return np.concatenate(
             [np.ravel(each) for each in _reverse(self._routine, *self._point, weights @ self._placing)]
         )
+
+
+def detached(routine: Routine) -> Routine:
+    """With copies of its constants, as arrays. So other numbers need no other compiled code.
+
+    Nor does it keep alive JAX's float64 view of a user's array, which would break the user's own float32 code.
+    """
+    return Routine(routine.program, tuple(unwrap(each).copy() for each in routine.constants))
 
 
 def _outputs(routine: Routine, leaves: list[Array], x: Array) -> Array:
