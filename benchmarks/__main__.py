@@ -13,6 +13,7 @@ BENCHMARKS = [
     "scale",
     "population",
     "federation",
+    "masking",
     "drill",
     "cluster",
 ]
