@@ -196,6 +196,30 @@ def test_no_party_saves_over_its_own_table(tmp_path, start):
     assert {path: path.read_bytes() for path in tables} == tables
 
 
+def test_a_player_may_share_the_coordinators_folder_start_from_its_result_and_ask_for_reveal(tmp_path):
+    (tmp_path / "cars.csv").write_text("vehicle,arrival,departure,energy,rate\nvan,0,6,20,7\n")
+    (tmp_path / "base.csv").write_text("hour,load\n" + "".join(f"{hour},{hour}\n" for hour in range(24)))
+    keys = 'game = "charging"\nvehicles = "cars.csv"\nbase_load = "base.csv"\nprice_slope = 0.01\nwear = 0.01\n'
+    (tmp_path / "game.toml").write_text(keys + "reveal = true\n")
+    (coordinator, van), file = set_up(tmp_path / "game.toml", tmp_path)
+    address, out = processes.reserved_address(), tmp_path / "out"
+    method = "--method", "pearl-sgd", "--step-size", "0.1", "--local-steps", "1", "--out", out
+
+    def play(rounds, *options):
+        serve = "serve", coordinator / file, "--credentials", coordinator / "credentials", "--listen", address
+        member = processes.start(processes.command, van, "join", file, address, *map(str, (*method, *options)))
+        assert run(*serve, *method, "--tol", "none", "--max-rounds", rounds).exit_code == 0
+        member.join(PATIENCE)
+        assert member.exitcode == 0, (van / "stderr").read_text()
+        return mpfl.load_result(out).x
+
+    first = play(3)
+    assert "NOT MASKED, since reveal is on" in (van / "stderr").read_text()
+    np.testing.assert_array_equal(mpfl.load_result(out / "own-result.npz").x, first)
+    assert {"own-report.html", "report.html", "schedule.csv", "strategy.json"} < {path.name for path in out.iterdir()}
+    np.testing.assert_allclose(play(0, "--start", out), first, atol=1e-12)
+
+
 def test_a_player_with_another_load_is_refused_and_told_what_was_left_out(tmp_path):
     (coordinator, owner, *_), file = set_up(template("cournot"), tmp_path)
     days = (owner / "load.csv").read_text().splitlines(keepends=True)

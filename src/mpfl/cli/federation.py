@@ -6,24 +6,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mpfl.cli import options
 from mpfl.cli.sensitivity import Derivatives
+from mpfl.errors import InputError
 from mpfl.runners.grpc.settings import DEFAULT_ADDRESS, DEFAULT_DAYS, DEFAULT_TIMEOUT
 from mpfl.text import printable
 from mpfl.validation import MOST_SECONDS, MOST_SEED
 
 if TYPE_CHECKING:
     from mpfl.game.player import Player
+    from mpfl.games.source import Source
+    from mpfl.rounds.result import Result
+    from mpfl.storage.folder import Destination
+    from mpfl.summary import Summary
 
 app = typer.Typer()
 credentials_app = typer.Typer(no_args_is_help=True, help="Make and manage a federation's keys and certificates.")
 app.add_typer(credentials_app, name="credentials", rich_help_panel="Federation")
 
 _FOLDER = Path("credentials")
+_OWN = "own-"
+"""Goes before the names of a player's files where the coordinator, or anyone else, has the usual ones."""
 
 Credentials = Annotated[
     Path, typer.Option("--credentials", metavar="DIR", file_okay=False, help="This party's keys and certificates.")
@@ -87,8 +94,6 @@ def serve(
     """Coordinate a federation, from the game's public description alone. Run it again to resume."""
     budget = run.budget()
 
-    import numpy as np
-
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
     from mpfl.report.wording import succeeded
@@ -99,7 +104,6 @@ def serve(
     from mpfl.runners.remote.dispatch import compute_inline
     from mpfl.storage.archive import CheckpointStore
     from mpfl.storage.results import FILES, load_result, result_destination, write_result
-    from mpfl.summary import Summary
 
     compute_inline()
     with output.stdout_kept_clean(run.as_json), _logging_to_stderr():
@@ -121,13 +125,13 @@ def serve(
             if out:  # before the players leave, so that a crash here costs no second meeting
                 with result_destination(out, source.inputs()).saving() as draft:
                     write_result(result, draft)
-        with np.errstate(all="ignore"):  # a diverged run's numbers overflow
-            summary = Summary() if result.total is None else source.public_summary(result)
-        summary = derivatives.added(summary, result, lambda each: each.of_federation(result))
-        title = f"A federation of {len(result.names):,} players"
-        if out:
-            with result_destination(out, source.inputs()).saving(same_run=True) as draft:
-                output.write_summary(result, summary, draft, title)
+            summary = derivatives.added(
+                _public_summary(source, result), result, lambda each: each.of_federation(result)
+            )
+            title = f"A federation of {len(result.names):,} players"
+            if out:
+                with result_destination(out, source.inputs()).saving(same_run=True) as draft:
+                    output.write_summary(result, summary, draft, title)
 
     if run.as_json:
         output.print_json(result, summary, **derivatives.as_json())
@@ -194,8 +198,7 @@ def join(
     from mpfl.runners.grpc.member import join as join_federation
     from mpfl.runners.remote.dispatch import compute_inline
     from mpfl.storage.folder import Destination
-    from mpfl.storage.results import FILES, to_json, write_json, write_result
-    from mpfl.summary import Summary
+    from mpfl.storage.results import to_json
 
     compute_inline()
     with output.stdout_kept_clean(as_json), _logging_to_stderr():
@@ -207,7 +210,7 @@ def join(
         output.print_notes(notes)
         destination = out and Destination(out, f"strategy of {name}", source.inputs())
         if destination:
-            destination.prepare(["strategy.json", "report.html", *FILES])
+            destination.prepare(["strategy.json"])
         outcome = join_federation(
             source.build_roster(),
             player,
@@ -223,15 +226,8 @@ def join(
         )
         own = {"name": name, "x": outcome.x, "status": str(outcome.status), "rounds": outcome.rounds}
         content = to_json(own | {"converged": outcome.converged})
-        if destination:  # the strategy first, so that a fault in its tables cannot lose it
-            with destination.saving() as draft, _kept_private(draft):
-                write_json(draft / "strategy.json", content)
-                write_result(outcome.result, draft)
-            with destination.saving(same_run=True) as draft, _kept_private(draft):
-                public = Summary() if outcome.result.total is None else source.public_summary(outcome.result)
-                sheets = source.own_sheets(name, outcome.x)
-                sheets += [each for each in public.sheets if each.name not in {sheet.name for sheet in sheets}]
-                output.write_summary(outcome.result, replace(public, sheets=sheets), draft, f"Player {name}", notes)
+        if destination:
+            _save_own(destination, source, outcome.result, content, notes)
 
     if as_json:
         typer.echo(json.dumps(content))
@@ -247,19 +243,49 @@ def _starting_from(player: "Player", name: str, folder: Path) -> "Player":
     from mpfl.runners.planning import strategies_of
     from mpfl.storage.results import load_result
 
-    result, alone = load_result(folder), Roster({name: player.x0})
+    shared = folder / f"{_OWN}result.npz"
+    result, alone = load_result(shared if shared.exists() else folder), Roster({name: player.x0})
     [x] = strategies_of(result, alone, "to start from")
     if isinstance(player, Learner):
         return player.starting_from(x, result.privacy.get(name))
     return replace(player, x0=alone.unravel(alone.ravel([x], "the start"))[0])
 
 
-@contextmanager
-def _kept_private(draft: Path) -> Iterator[None]:
-    """Leave what is written into a private draft folder readable by its owner alone."""
-    yield
-    for path in draft.iterdir():
-        path.chmod(0o600)
+def _public_summary(source: "Source", result: "Result") -> "Summary":
+    import numpy as np
+
+    from mpfl.summary import Summary
+
+    with np.errstate(all="ignore"):  # a diverged run's numbers overflow
+        return Summary() if result.total is None else source.public_summary(result)
+
+
+def _save_own(destination: "Destination", source: "Source", result: "Result", strategy: Any, notes: list[str]) -> None:
+    """The strategy and the result first, so that a fault in the tables cannot lose them."""
+    from mpfl.cli.output import write_summary
+    from mpfl.storage.results import FILES, write_json, write_result
+
+    [name], prefix = result.names, ""
+    try:
+        destination.prepare([*FILES, "report.html", "summary.json"])
+    except InputError:
+        prefix = _OWN
+
+    def keep_private(draft: Path, unprefixed: list[str]) -> None:
+        for path in list(draft.iterdir()):
+            path.chmod(0o600)
+            path.rename(path if path.name in unprefixed else path.with_name(prefix + path.name))
+
+    with destination.saving() as draft:
+        write_json(draft / "strategy.json", strategy)
+        write_result(result, draft)
+        keep_private(draft, ["strategy.json"])
+    with destination.saving(same_run=True) as draft:
+        public, own = _public_summary(source, result), source.own_sheets(name, result.x[0])
+        files = [sheet.file_name for sheet in own]
+        sheets = [*own, *(sheet for sheet in public.sheets if sheet.file_name not in files)]
+        write_summary(result, replace(public, sheets=sheets), draft, f"Player {name}", notes)
+        keep_private(draft, files)
 
 
 @credentials_app.command("init")
