@@ -70,6 +70,12 @@ def test_an_overflow_is_never_a_wrong_sum():
     assert (np.isnan(total["values"]).all(), overflows) == (True, 1)
 
 
+def test_a_sum_in_which_one_player_overflows_does_not_show_the_others():
+    sums = Sums({"values": Summed((2,), finite=False, scale=1.0)})
+    first, second = (sums.encode({"values": np.array([1e14, 1.0])})[:4] for _ in range(2))
+    assert (first != second).all()
+
+
 def test_a_scale_shortens_the_message_and_whole_numbers_wrap_as_their_type_does():
     scaled = Summed((100,), scale=1e-9)
     values = 1e-9 * np.random.default_rng(0).standard_normal((3, 100))

@@ -4,6 +4,7 @@ A float becomes signed digits of 52 bits, one to a word. The 12 bits left over h
 """
 
 import math
+import secrets
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,11 @@ class FixedPoint(NamedTuple):
             value = np.where(fits, value, 0.0)
         leading = np.trunc(value * np.ldexp(1.0, -self._exponents)[:, None])
         leading[:-1] -= leading[1:] * 2.0**_DIGIT_BITS
-        return np.concatenate([leading.ravel().astype(np.int64), flags]), overflows
+        digits = leading.astype(np.int64)
+        if flags.any():  # a sum that lacks this player's part would show the others', so it is made meaningless
+            spoilt = np.broadcast_to(flags != 0, digits.shape)
+            digits[spoilt] = np.frombuffer(secrets.token_bytes(8 * int(spoilt.sum())), np.int64)
+        return np.concatenate([digits.ravel(), flags]), overflows
 
     def decode(self, words: np.ndarray) -> np.ndarray:
         """The sum that a sum of words stands for."""

@@ -126,7 +126,7 @@ class Site:
         starts = [work.x for work in self._works] if opening.handed_over else self._split(start, self._sizes)
         for hosted, own in zip(self._parts, starts, strict=True):
             hosted.start, hosted.first_round = own, opening.first_round
-        strategy = self.method.strategy(self.roster, opening.stage, self._masked)
+        strategy = self.strategy = self.method.strategy(self.roster, opening.stage, self._masked)
         self._works, self._answers = [strategy.work(hosted) for hosted in self._parts], []
         self._references = self._split(0 * self._x0 if opening.reference is None else opening.reference, self._sizes)
 

@@ -53,6 +53,11 @@ class ServerStrategy(ABC):
     grace: float = 30.0
     default_rounds: ClassVar[int] = 10_000
 
+    @property
+    def addresses_players(self) -> bool:
+        """Whether it announces `Sliced` entries even under masks, where players otherwise refuse them."""
+        return False
+
     @abstractmethod
     def init(self, setting: Setting) -> tuple[State, Announcement]:
         """The first state, and the first announcement, which is not counted and may be empty."""

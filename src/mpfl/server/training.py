@@ -61,6 +61,10 @@ class Train(ServerStrategy):
         if local.learning_rate is not None and local.optimizer is not None:
             raise InputError("learning_rate is that of the default optimiser: give yours its own")
 
+    @property
+    def addresses_players(self) -> bool:
+        return self.participation < 1
+
     @cached_property
     def _exchange(self) -> Exchange:
         return Exchange(self.setting.roster, self.compression, self.participation)

@@ -13,7 +13,6 @@ from scipy.stats import chisquare
 
 import mpfl
 from mpfl.messages.masks import MaskError, Masks
-from mpfl.rounds.round import BLACK_BOXES
 from mpfl.runners.grpc.identity import Identity, request_certificate
 from mpfl.runners.grpc.peers import Peers
 from mpfl.runners.remote import wire_pb2 as wire
@@ -167,7 +166,7 @@ def test_a_learners_model_stays_with_it_even_under_reveal(federate):
     assert result.x is None
     for outcome, trained in zip(outcomes, mpfl.solve(federation.game, max_rounds=3).x, strict=True):
         np.testing.assert_allclose(outcome.x["own"], trained["own"], atol=1e-5)
-    federation.run(max_rounds=1, reveal=True)
+    federation.run(mpfl.train(participation=0.7), max_rounds=2, reveal=True)
     assert [entry["messages"] for entry in audited(federation) if entry.get("task") == "report"] == [["x"]]
 
 
@@ -230,6 +229,16 @@ def test_players_who_are_told_different_things_give_no_sum(federate):
 
     error, _ = stopped(federate(trio(mpfl.Sum())), players={"birch": {"tamper": hear_something_else}})
     assert "the masks do not cancel" in error
+
+
+def test_a_player_refuses_an_observation_that_is_for_it_alone(federate, monkeypatch):
+    def singly(strategy, setting):
+        state, announcement = init(strategy, setting)
+        return state, announcement | {"total": mpfl.Sliced(np.arange(12.0), 4)}
+
+    init = OnSums.init
+    monkeypatch.setattr(OnSums, "init", singly)
+    assert "all must be told the same" in stopped(federate(trio(mpfl.Sum())), on_sums())[0]
 
 
 def test_an_overflow_stops_the_run_with_its_cause(federate):
@@ -320,10 +329,12 @@ def test_a_player_holds_to_its_terms_whatever_the_coordinator_asks(federate, mon
 
     federation = federate(trio(mpfl.Sum()))
     monkeypatch.setattr(OnSums, "messages", lambda *_: {"total": mpfl.PerPlayer(4)})
-    monkeypatch.setattr(MaskedPlayers, "_layout", MaskedPlayers.__base__._layout)
-    monkeypatch.setattr(
-        MaskedPlayers, "_sums", mpfl.messages.masks.Sums(OnSums().opening(federation.game.roster) | BLACK_BOXES), False
-    )
+    layout = MaskedPlayers._layout
+
+    def unchecked(players, messages):
+        return (MaskedPlayers.__base__._layout if "oracle_calls" in messages else layout)(players, messages)
+
+    monkeypatch.setattr(MaskedPlayers, "_layout", unchecked)
     assert "the message 'total' is one player's own" in stopped(federation, on_sums())[0]
 
 

@@ -69,7 +69,7 @@ def test_two_nodes_match_the_local_runner(cluster, game, method):
     assert (result.converged, result.transport["workers"], result.settings["runner"]) == (True, 2, "ray")
     np.testing.assert_allclose(np.concatenate(result.x), np.concatenate(local.x), atol=1e-6)
     np.testing.assert_allclose(result.multipliers, local.multipliers, atol=1e-6)
-    assert 8 * result.transport["payload_bytes_up"] == result.bits_up
+    assert 8 * result.transport["payload_bytes_up"] == result.bits_up * (2 / 3 if method is None else 1)
 
 
 @pytest.mark.parametrize("method", [WITH_MOMENTUM, NOISY, on_sums(then=0.3)], ids=["server", "transform", "sums"])
@@ -182,6 +182,18 @@ def test_a_worker_gets_its_gpu_a_scripts_classes_and_objects_from_the_store(clus
     remote = mpfl.solve(game, method, tol=None, max_rounds=5, runner=RayRunner(num_gpus=1))
     assert remote.transport["workers"] == 1
     np.testing.assert_allclose(remote.x[1].weights, mpfl.solve(plain, method, tol=None, max_rounds=5).x[1].weights)
+
+
+def test_an_actor_returns_one_sum_and_workers_without_a_gpu_see_none(cluster):
+    def loss(own, others, _, wish):
+        assert os.getpid() == driver or os.environ["CUDA_VISIBLE_DEVICES"] == ""
+        return ((own - wish) ** 2 + own * others).sum()
+
+    driver, wishes = os.getpid(), np.random.default_rng(0).uniform(size=(400, 3))
+    game = mpfl.Game([mpfl.Population(loss, np.zeros((400, 3)), params={"wish": wishes})], mpfl.Mean())
+    result = mpfl.solve(game, runner="ray")
+    assert 8 * result.transport["payload_bytes_up"] == result.bits_up * 2 / 400
+    assert dict(map_unordered(lambda *_: os.environ["CUDA_VISIBLE_DEVICES"], None, [0])) == {0: ""}
 
 
 def test_a_sweep_returns_the_local_table_although_a_node_dies(cluster, tmp_path, monkeypatch):

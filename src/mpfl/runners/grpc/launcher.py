@@ -32,8 +32,12 @@ class Orders(NamedTuple):
 
 def main() -> None:
     """Take orders from the parent on standard input, and run the players until they end or that input closes."""
+    # On Windows, a new process hangs if it inherits a pipe as its input while another is waiting to read from that.
+    parent = os.fdopen(os.dup(0), "rb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     try:
-        orders: Orders = pickle.load(sys.stdin.buffer)
+        orders: Orders = pickle.load(parent)
     except (EOFError, pickle.UnpicklingError):
         return
     start_afresh_on_damage()
@@ -47,7 +51,7 @@ def main() -> None:
         running[process.sentinel] = name, process
 
     parent_gone, herald = context.Pipe(duplex=False)
-    threading.Thread(target=lambda: herald.send(os.read(0, 1)), daemon=True).start()
+    threading.Thread(target=lambda: herald.send(os.read(parent.fileno(), 1)), daemon=True).start()
     try:
         for name in orders.parts:
             start(name)

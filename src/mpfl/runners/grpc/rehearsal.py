@@ -115,7 +115,10 @@ def _launcher(players: int) -> Iterator["subprocess.Popen[bytes]"]:
     environment.setdefault("PJRT_NPROC", str(max(1, (os.cpu_count() or 1) // players)))  # and the cores
     command = [sys.executable, "-P", "-c", "from mpfl.runners.grpc.launcher import main; main()"]
     # In a session of its own, Ctrl-C reaches the coordinator alone, which can then still collect the strategies.
-    launcher = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+    flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # which does the same on Windows
+    launcher = subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=environment, start_new_session=True, creationflags=flags
+    )
     try:
         yield launcher
     finally:

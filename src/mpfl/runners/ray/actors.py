@@ -13,6 +13,7 @@ from mpfl.game.roster import Roster
 from mpfl.rounds.compiled import site_for
 from mpfl.rounds.method import Method
 from mpfl.runners.portable import Parcel, Portable
+from mpfl.runners.ray.resources import with_own_gpus_only
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.dispatch import compute_inline
 from mpfl.runners.remote.schema import ProtocolError
@@ -97,8 +98,8 @@ class Actors:
         raise ProtocolError(f"the reply of worker {site} was refused, since {reason}")
 
     def _create(self, site: int, **overrides: Any) -> Any:
-        options = {"scheduling_strategy": "SPREAD", **self._options, **overrides}
         try:
+            options = with_own_gpus_only({"scheduling_strategy": "SPREAD", **self._options, **overrides})
             return self._ray.remote(**options)(SiteActor).remote(self._assignments[site])
         except (TypeError, ValueError) as error:
             raise InputError(f"Ray does not take these options for an actor: {error}") from error

@@ -11,6 +11,7 @@ from mpfl.rounds.result import Result
 from mpfl.runners.job import Job, Runner
 from mpfl.runners.ray.actors import Actors, Assignment
 from mpfl.runners.ray.connection import connect, plain_errors
+from mpfl.runners.ray.resources import room
 from mpfl.runners.remote.players import RemotePlayers
 from mpfl.validation import MOST_COUNT, MOST_SECONDS, require_count, require_number, require_positive
 
@@ -20,7 +21,7 @@ class RayRunner(Runner):
     """Deals the players out, in their order, to actors. Each runs its share vectorised, as the local runner does.
 
     Args:
-        workers: How many actors. By default as many as the whole cluster has room for, and at most one a player.
+        workers: How many actors. By default as many as fit on the nodes, memory included, and at most one a player.
         num_cpus: The CPUs that each actor reserves.
         num_gpus: The GPUs that each actor reserves. Without any, it computes on the CPU.
         options: Further options for each actor, as Ray takes them: `resources`, `memory`, `runtime_env` and so on.
@@ -44,9 +45,9 @@ class RayRunner(Runner):
 
     def run(self, game: Game, job: Job) -> Result:
         server, ray, count = job.server(), connect(self.address), len(game.players)
-        workers = min(count, self.workers or self._room(ray.cluster_resources()))
-        sites = [range(*ends) for ends in pairwise(count * place // workers for place in range(workers + 1))]
         options = {"num_cpus": self.num_cpus, "num_gpus": self.num_gpus, **self.options}
+        workers = min(count, self.workers or room(ray.nodes(), options))
+        sites = [range(*ends) for ends in pairwise(count * place // workers for place in range(workers + 1))]
         with job.recovery(f"ray with workers={workers}") as checkpoints, plain_errors():
             shares = [
                 Assignment(job.roster, job.method, job.seed, site, game.players[site.start : site.stop])
@@ -57,7 +58,3 @@ class RayRunner(Runner):
                 players = RemotePlayers(server, sites, actors)
                 result = job.drive(Engine(server, players), "ray", checkpoints)
         return replace(result, transport={"workers": workers, **players.counts()})
-
-    def _room(self, total: Mapping[str, float]) -> int:
-        needs = {"CPU": self.num_cpus, "GPU": self.num_gpus, **self.options.get("resources", {})}
-        return max(1, min((int(total.get(name, 0) / need) for name, need in needs.items() if need), default=1))

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from mpfl.runners.portable import Parcel, Portable
 from mpfl.runners.ray.connection import connect, plain_errors
+from mpfl.runners.ray.resources import with_own_gpus_only
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
@@ -21,7 +22,7 @@ def map_unordered(
     `shared` enters the object store once. A task whose worker or node is killed runs again, so `function` must be pure.
     """
     ray = connect(address)
-    task = ray.remote(max_retries=_RETRIES)(_call)
+    task = ray.remote(**with_own_gpus_only({"max_retries": _RETRIES}))(_call)
     stored = ray.put(Portable((function, shared), "the work", ray.cloudpickle))
     indices: dict[Any, int] = {}
     try:

@@ -57,13 +57,22 @@ class MaskedWorker(Worker):
         if not self._agreed:
             self._masks.agree(self._players.start, self._peers.accept(task.peers))
             self._agreed = True
-        self._masks.note(repr((task.first_round, list(task.stage), task.handed_over, task.HasField("start"))).encode())
+        common = (
+            int(self.site.public_seed),
+            task.first_round,
+            list(task.stage),
+            task.handed_over,
+            task.HasField("start"),
+        )
+        self._masks.note(repr(common).encode())
         super()._open(task)
 
     def _announce(self, announcement: Announcement) -> None:
         for name, entry in announcement.items():
-            common = b"" if isinstance(entry, Sliced) else np.asarray(entry).tobytes()
-            self._masks.note(str(name).encode(), common)
+            if isinstance(entry, np.ndarray):
+                self._masks.note(repr((name, entry.dtype.name, entry.shape)).encode(), entry.tobytes())
+            elif not (isinstance(entry, Sliced) and self.site.strategy.addresses_players):
+                raise Declined(f"the announcement {name!r:.60} is for this player alone, and all must be told the same")
         super()._announce(announcement)
 
     def _restore(self, task: wire.Restore) -> wire.Reply:
