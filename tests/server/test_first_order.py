@@ -111,6 +111,7 @@ def test_running_on_stays_at_the_answer():
         (hard_games.contest, True),
         (lambda: hard_games.consensus(1e6), True),
         (hard_games.consensus, False),
+        (lambda: hard_games.consensus(1e14), False),
         (hard_games.public_good, False),
         (hard_games.stepped_cost, False),
     ],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mpfl.server.accuracy import yardstick
 
-_LEAST_CONDITION = 1e5
+_LEAST_CONDITION = 1e7
 """The error is taken to be at least this many residuals, since a slow direction shows only once it dominates them."""
 _LOCAL = 1e-9
 """A condition is forgotten once the residual has fallen this far without showing it again: it was a plateau's."""
