@@ -80,7 +80,9 @@ class Roster:
         if len({shape.summed(self.axis).shapes for shape in added}) == 1:
             self.total = (self.contributions or self.shapes)[0].summed(self.axis)
         unshared = shared is None or (type(shared) in (list, tuple) and not shared)
-        self.shared = None if unshared else SharedConstraints(shared, self.dimension, self.total and self.total.size)
+        width = None if self.total is None else self.total.size
+        is_plain = width is not None and self.contributions is None and self.axis is None
+        self.shared = None if unshared else SharedConstraints(shared, self.dimension, width, is_plain)
 
     def __len__(self) -> int:
         return len(self.names)

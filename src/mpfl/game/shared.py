@@ -54,12 +54,13 @@ class SharedConstraints:
         shared: As in `Game`.
         dimension: Of the joint strategy.
         total: The size of the sum of contributions, or `None` if they cannot be added up.
+        adds_strategies: Whether that sum is simply the sum of the flat strategies.
     """
 
-    def __init__(self, shared: Any, dimension: int, total: int | None) -> None:
+    def __init__(self, shared: Any, dimension: int, total: int | None, adds_strategies: bool = False) -> None:
         from scipy import sparse
 
-        self.given = shared
+        self.given, self._adds_strategies = shared, adds_strategies
         self._parts = [
             _read(each, dimension, total) for each in (shared if type(shared) in (list, tuple) else [shared])
         ]
@@ -87,8 +88,26 @@ class SharedConstraints:
 
     @property
     def matrix(self) -> "csr_array | None":
-        """The rows as a matrix on the joint strategy, if they are all written so."""
-        return None if self.on_total.nnz or not self.is_linear else self.on_joint
+        """The rows as a matrix on the joint strategy, if they are linear in it."""
+        if not self.is_linear or (self.on_total.nnz and not self._adds_strategies):
+            return None
+        if not self.on_total.nnz:
+            return self.on_joint
+        return (self._constant_jacobian @ (self.on_joint + self._for_each_player(self.on_total))).sorted_indices()
+
+    def of_total(self) -> np.ndarray | None:
+        """The usage as a dense matrix on the sum of the strategies, if it depends on nothing else."""
+        if not self._adds_strategies:
+            return None
+        first = self.on_joint[:, : self.on_total.shape[1]]
+        if self.on_joint.nnz and (self.on_joint != self._for_each_player(first)).nnz:
+            return None
+        return (first + self.on_total).toarray()
+
+    def _for_each_player(self, block: "csr_array") -> "csr_array":
+        from scipy import sparse
+
+        return sparse.kron(np.ones((1, self.on_joint.shape[1] // block.shape[1])), block, "csr")
 
     def linearise(self, usage: np.ndarray, prices: np.ndarray | None = None) -> tuple[np.ndarray, "csr_array", Any]:
         """g and its Jacobian at `usage`, and the Hessian of `prices`·g there, which is `None` for linear rows."""

@@ -42,6 +42,11 @@ class _Local(NamedTuple):
     downhill: np.ndarray
 
 
+def allowed_distance(tol: float) -> float:
+    """How far away a best response may lie, relative to the joint strategy."""
+    return max(min(100 * tol, tol**0.5), 1e-11)
+
+
 class Check:
     """For the hosted players. A solver that has their `problem` and `coupling` already can lend them."""
 
@@ -76,7 +81,7 @@ class Check:
         with np.errstate(all="ignore"):
             owners, given, x = self._owners, x, project(self.sets, x)
             objective = OwnObjective(owners, self._losses, others, self.coupling, prices)
-            allowed = max(min(100 * tol, np.sqrt(tol)), 1e-11)
+            allowed = allowed_distance(tol)
             largest = owners.max(np.abs(x))
             length = owners.spread(np.where(largest > 1e-6 * size, largest, size))
             length = np.minimum(length, np.where(self._problem.is_fixed, np.inf, self.sets.upper - self.sets.lower))

@@ -16,7 +16,9 @@ from mpfl.messages.compressors import Compressor, RandK, Uncompressed
 from mpfl.messages.message import Summed
 from mpfl.messages.transform import Transform
 from mpfl.server.first_order.anderson import Anderson
+from mpfl.server.newton.strategy import Newton
 from mpfl.server.relay import Relay
+from mpfl.server.separable import Separable
 from mpfl.server.strategy import ServerStrategy
 from mpfl.server.summed_relay import SummedRelay
 
@@ -73,6 +75,8 @@ class Method(Part):
             strategy = (SummedRelay if masked else Relay)(channel, self.shares_strategy)
         elif isinstance(strategy, Anderson) and any(each != Uncompressed() for each in self._compressors()):
             strategy = strategy.with_compression()
+        elif isinstance(strategy, Newton) and Separable.suits(roster):
+            strategy = Separable(strategy)
         for name in stage:
             if name not in strategy.successors():
                 raise InputError(f"{type(strategy).__name__} has no successor {name!r}")

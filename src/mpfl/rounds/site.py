@@ -128,7 +128,9 @@ class Site:
             hosted.start, hosted.first_round = own, opening.first_round
         strategy = self.strategy = self.method.strategy(self.roster, opening.stage, self._masked)
         self._works, self._answers = [strategy.work(hosted) for hosted in self._parts], []
-        self._references = self._split(0 * self._x0 if opening.reference is None else opening.reference, self._sizes)
+        self._references = self._split(
+            np.zeros(len(self._x0)) if opening.reference is None else opening.reference, self._sizes
+        )
 
     def announce(self, announcement: Announcement, counted: bool = False) -> None:
         """Have the players commit an announcement."""

@@ -38,14 +38,14 @@ class ChargingFile(GameFile):
     def build(self) -> LoadedGame:
         vehicles, (feeder, notes) = self._vehicles(self.roster), self._feeder()
         self._require_room(vehicles, feeder)
-        game = Game([drivers(vehicles, feeder, self.wear)], Sum(), feeder.constraint(len(vehicles.names)))
+        game = Game([drivers(vehicles, feeder, self.wear)], Sum(), feeder.constraint())
         description = f"Charging: {counted(len(vehicles.names), 'vehicle')}"
         summary = partial(summarize, vehicles, feeder, self.wear)
         return LoadedGame(game, description, summary, vehicles.notes + notes, self.inputs())
 
     def build_roster(self) -> Roster:
         names = self.roster or self._vehicles(None).names
-        return Roster(dict.fromkeys(names, np.zeros(HOURS)), Sum(), self._feeder()[0].constraint(len(names)))
+        return Roster(dict.fromkeys(names, np.zeros(HOURS)), Sum(), self._feeder()[0].constraint())
 
     def build_player(self, name: str) -> tuple[Player, list[str]]:
         if self.roster:

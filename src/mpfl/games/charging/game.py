@@ -7,6 +7,7 @@ import numpy as np
 
 from mpfl.game.constraints import FixedTotal
 from mpfl.game.population import Population
+from mpfl.game.shared import OnTotal
 from mpfl.games.charging.vehicles import Vehicles
 from mpfl.storage.tables.hourly import HOURS
 
@@ -27,15 +28,13 @@ class Feeder:
         """Each hour's price."""
         return self.base_price + self.price_slope * (self.base_load + fleet_load)
 
-    def constraint(self, vehicles: int) -> Any:
+    def constraint(self) -> Any:
         """The limit as a shared constraint, with a row for each hour."""
         if self.limit is None:
             return None
         from scipy.optimize import LinearConstraint
-        from scipy.sparse import eye_array, kron
 
-        totals = kron(np.ones((1, vehicles)), eye_array(HOURS), format="csr")
-        return LinearConstraint(totals, -np.inf, self.limit - self.base_load)
+        return OnTotal(LinearConstraint(np.eye(HOURS), -np.inf, self.limit - self.base_load))
 
 
 def vehicle_loss(charge: Any, others: Any, _: None, idle_price: Any, price_slope: Any, wear: Any) -> Any:
