@@ -1,10 +1,12 @@
 """The Jacobians of many functions of one form, from few products with them.
 
 Columns that share no row are found by one product (Curtis, Powell and Reid). Which entries can be other than zero is
-learnt from a few of the functions, and tested on all of them each time with one random product.
+learnt from a few of the functions, first by runs of columns and then more finely. It is tested on all of them each time
+with one random product.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,9 @@ _DENSE_ENTRIES = 2**21
 """Up to this many, looking for a pattern would cost more than it saves."""
 _VALUES_AT_ONCE = 2**23
 _PROBED_MEMBERS = 4
+_SPLIT = 8
+"""Into how many parts a run of columns is cut at each level of the search for the pattern."""
+_DIRECTIONS_AT_ONCE = 32
 MOST_ENTRIES = 2**25
 
 
@@ -70,34 +75,52 @@ class Jacobians:
 
     def __call__(self, products: Products) -> Entries:
         if self._members * self._inputs * self._outputs <= _DENSE_ENTRIES:
-            return self._by_columns(products, None)
+            return self._by_columns(products)
         few = self._members <= _PROBED_MEMBERS
         unexplained = np.linspace(0, self._members - 1, _PROBED_MEMBERS).astype(int)
         if self._colours is not None:
             entries, unexplained = self._by_colours(products)
         while len(unexplained):
-            entries = self._by_columns(products, None if few else np.resize(unexplained, _PROBED_MEMBERS))
+            found = self._find_pattern(products, None if few else np.resize(unexplained, _PROBED_MEMBERS))
             known = self._pattern.nnz
-            self._pattern += sparse.csc_array((np.ones(len(entries.rows), bool), entries[:2]), self._pattern.shape)
+            self._pattern += found
             is_new = self._pattern.nnz > known or self._colours is None
             self._colours = _colour(self._pattern)
-            if few:
-                break
             entries, unexplained = self._by_colours(products)
-            if not is_new:  # so the difference was rounding
+            if few or not is_new:  # so the difference was rounding
                 break
         return entries
 
-    def _by_columns(self, products: Products, members: np.ndarray | None) -> Entries:
-        count = self._members if members is None else len(members)
+    def _by_columns(self, products: Products) -> Entries:
         parts = []
-        for columns in self._batches(self._inputs, count):
-            directions = (columns[:, None] == np.arange(self._inputs)).astype(np.float64)
-            found = Entries.of(products(directions, members).mT)
+        for columns in self._batches(self._inputs, self._inputs):
+            found = Entries.of(products((columns[:, None] == np.arange(self._inputs)).astype(np.float64), None).mT)
             parts.append(found._replace(columns=columns[found.columns]))
-            if self._colours is None and self._members * sum(len(part.rows) for part in parts) > MOST_ENTRIES:
-                raise TooDense
         return Entries(*(np.concatenate(each, axis=-1) for each in zip(*parts, strict=True)))
+
+    def _find_pattern(self, products: Products, members: np.ndarray | None) -> sparse.csc_array:
+        """Runs of columns that share no row are cut finer together, so few products find a sparse pattern."""
+        weights, columns = np.random.default_rng(1).uniform(1, 2, self._inputs), np.arange(self._inputs)
+        length, pattern = 1, sparse.csc_array(np.ones((self._outputs, 1), bool))
+        while length < self._inputs:
+            length *= _SPLIT
+        while length > 1:
+            colours, length = _colour(pattern), length // _SPLIT
+            probes = colours[columns // length // _SPLIT] * _SPLIT + columns // length % _SPLIT
+            (rows, runs), parts = pattern.nonzero(), []
+            for batch in self._batches(probes.max() + 1, _DIRECTIONS_AT_ONCE, padded=True):
+                is_moved = (products(weights * (batch[:, None] == probes), members) != 0).any(0)
+                for part in range(_SPLIT):
+                    place = colours[runs] * _SPLIT + part - batch[0]
+                    tried = np.flatnonzero((place >= 0) & (place < len(batch)))
+                    kept = tried[is_moved[place[tried], rows[tried]]]
+                    parts.append((rows[kept], runs[kept] * _SPLIT + part))
+                if self._colours is None and self._members * sum(len(each) for each, _ in parts) > MOST_ENTRIES:
+                    raise TooDense
+            rows, runs = map(np.concatenate, zip(*parts, strict=True))
+            is_inside, shape = runs * length < self._inputs, (self._outputs, -(-self._inputs // length))
+            pattern = sparse.csc_array((np.ones(is_inside.sum(), bool), (rows[is_inside], runs[is_inside])), shape)
+        return pattern
 
     def _by_colours(self, products: Products) -> tuple[Entries, np.ndarray]:
         """The entries, and the members that have others besides."""
@@ -106,7 +129,7 @@ class Jacobians:
         found = np.concatenate(
             [
                 products(np.where(colours[:, None] == count, test, colours[:, None] == self._colours), None)
-                for colours in self._batches(count + 1, self._members)
+                for colours in self._batches(count + 1, _DIRECTIONS_AT_ONCE, padded=self._members <= _PROBED_MEMBERS)
             ],
             axis=1,
         )
@@ -116,17 +139,29 @@ class Jacobians:
         wrong = np.abs(values @ adding - found[:, count]) > 1e-10 * (np.abs(values) @ adding)
         return Entries(rows, columns, values), np.flatnonzero(wrong.any(1))
 
-    def _batches(self, directions: int, members: int) -> np.ndarray:
-        """Of equal length, so that one compilation serves them all. The last may run past the end."""
-        batches = -(-directions // max(1, _VALUES_AT_ONCE // (members * self._work)))
-        return np.arange(batches * -(-directions // batches)).reshape(batches, -1)
+    def _batches(self, directions: int, most: int, padded: bool = False) -> np.ndarray:
+        """Of equal length, so that one compilation serves them all. The last may run past the end.
+
+        If they are `padded`, their length does not depend on the number of directions either.
+        """
+        members = min(self._members, _PROBED_MEMBERS) if padded else self._members
+        length = max(1, min(most, _VALUES_AT_ONCE // (members * self._work)))
+        batches = -(-directions // length)
+        return np.arange(batches * (length if padded else -(-directions // batches))).reshape(batches, -1)
 
 
 def _colour(pattern: sparse.csc_array) -> np.ndarray:
     """Greedily, a number for each column such that no two of the same number share a row."""
-    conflicts = (pattern.T @ pattern).tocsr()
-    colours = np.full(pattern.shape[1], -1)
-    for column in range(len(colours)):
-        taken = colours[conflicts.indices[conflicts.indptr[column] : conflicts.indptr[column + 1]]]
-        colours[column] = np.bincount(taken + 1, minlength=len(taken) + 2)[1:].argmin()
-    return colours
+    if pattern.nnz > pattern.shape[0] * pattern.shape[1] / 4:  # few columns could share a number
+        return np.arange(pattern.shape[1])
+    # Each row holds the numbers of its columns so far, as the bits of an integer.
+    taken, colours, rows, ends = [0] * pattern.shape[0], [], pattern.indices.tolist(), pattern.indptr.tolist()
+    for start, stop in pairwise(ends):
+        own, used = rows[start:stop], 0
+        for row in own:
+            used |= taken[row]
+        free = ~used & (used + 1)
+        for row in own:
+            taken[row] |= free
+        colours.append(free.bit_length() - 1)
+    return np.array(colours)

@@ -7,6 +7,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from mpfl.oracles.sparsity import assemble
+
 LARGEST_BATCHED = 64
 """Blocks of up to this size are dense, and all those of a size go to LAPACK in one call."""
 
@@ -54,3 +56,23 @@ class Blocks:
         within = np.empty_like(self._order)
         within[self._order] = np.arange(len(within)) - self._starts[self.labels[self._order]]
         return within
+
+
+def inverse(matrix: sparse.csr_array) -> sparse.csr_array:
+    """Of a matrix whose independent blocks are small."""
+    blocks, triplets = Blocks(matrix), []
+    for places, matrices in blocks.batches(np.ones(blocks.count, bool)):
+        rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None])
+        triplets.append((dense_inverses(matrices).ravel(), rows.ravel(), columns.ravel()))
+    return assemble(triplets, matrix.shape)
+
+
+def dense_inverses(matrices: np.ndarray) -> np.ndarray:
+    try:
+        return np.linalg.inv(matrices)
+    except np.linalg.LinAlgError:  # one singular matrix fails the batch
+        is_singular = ~np.isfinite(np.linalg.slogdet(matrices).logabsdet)
+        identity = np.eye(matrices.shape[1])
+        inverses = np.linalg.inv(np.where(is_singular[:, None, None], identity, matrices))
+        inverses[is_singular] = np.linalg.pinv(np.nan_to_num(matrices[is_singular]))
+        return inverses

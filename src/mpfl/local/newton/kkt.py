@@ -1,7 +1,7 @@
 """The players' linear systems [[K, Jᵀ], [J, 0]] + a diagonal, factorised block by block.
 
-A block that is diagonal but for at most one row is solved in closed form, small ones in batches, and each large one by
-a sparse or a dense LU factorisation.
+A block that is diagonal but for at most one row is solved in closed form, and small ones in batches. Large ones are
+solved together if they are chains with a border, and otherwise each by a sparse or a dense LU factorisation.
 """
 
 import warnings
@@ -10,9 +10,11 @@ from functools import partial
 
 import numpy as np
 from scipy import linalg, sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import splu
 
-from mpfl.local.newton.blocks import LARGEST_BATCHED, Blocks
+from mpfl.local.newton.blocks import LARGEST_BATCHED, Blocks, dense_inverses
+from mpfl.local.newton.chains import ChainFactors, Chains
 from mpfl.oracles.sparsity import assemble
 
 _DENSE_SHARE = 0.2
@@ -27,12 +29,13 @@ class Kkt:
 
     def __init__(self, matrix: sparse.csr_array, jacobian: sparse.csr_array) -> None:
         count, size = jacobian.shape
+        self._parts = matrix, jacobian
         self.size, self.squares = size, jacobian.power(2)
         self.diagonal = np.concatenate([matrix.diagonal(), np.zeros(count)])
         own, rows = matrix.tocoo(), jacobian.tocoo()
         off = own.row != own.col
         self.is_arrow = np.ones(size + count, bool)
-        self.batches, self.large = [], []
+        self.batches, self.large, self.chains = [], [], None
         if off.any() or np.bincount(rows.col, minlength=1).max() > 1:
             triplets = [
                 (own.data[off], own.row[off], own.col[off]),
@@ -43,35 +46,47 @@ class Kkt:
             is_arrow = np.bincount(blocks.labels[size:], minlength=blocks.count) <= 1
             is_arrow[blocks.labels[own.row[off]]] = False
             self.is_arrow, is_small = is_arrow[blocks.labels], blocks.sizes <= LARGEST_BATCHED
-            self.batches, self.large = blocks.batches(~is_arrow & is_small), blocks.each(~is_arrow & ~is_small)
+            is_large = ~is_arrow & ~is_small
+            if is_large.any() and (chains := Chains(blocks, size, is_large)).bands:
+                self.chains, is_large = chains, is_large & ~chains.taken
+            self.batches, self.large = blocks.batches(~is_arrow & is_small), blocks.each(is_large)
         kept = self.is_arrow[rows.col]
         self.arrows = (
             jacobian if kept.all() else assemble([(rows.data[kept], rows.row[kept], rows.col[kept])], rows.shape)
         )
+
+    def labels(self) -> np.ndarray:
+        """For each variable, a number that it shares with the others of its independent block."""
+        matrix, jacobian = self._parts
+        links = sparse.block_array([[matrix, jacobian.T], [jacobian, None]], format="csr")
+        return connected_components(links, directed=False)[1][: self.size]
 
 
 class Factors:
     """Of `kkt` + `diagonal`. `stiffness` is the size of the variables' pivots where their diagonal says little."""
 
     def __init__(self, kkt: Kkt, diagonal: np.ndarray, stiffness: np.ndarray) -> None:
-        self._kkt, size = kkt, kkt.size
+        self.kkt, size = kkt, kkt.size
         diagonal = kkt.diagonal + diagonal
         diagonal[:size] = np.where(diagonal[:size] == 0, _NUDGE * stiffness, diagonal[:size])
         self._give = np.where(kkt.is_arrow[:size], 1 / diagonal[:size], 0.0)
         self._row_give = np.where(kkt.is_arrow[size:], 1 / (kkt.squares @ self._give - diagonal[size:]), 0.0)
         self._inverses: list[tuple[np.ndarray, np.ndarray]] = []
         self._solvers: list[tuple[np.ndarray, Solver]] = []
+        self._chains: ChainFactors | None = None
         if kkt.is_arrow.all():
             return
 
         units = 1 / np.maximum(np.abs(diagonal[:size]), stiffness)
         units = np.sqrt(np.concatenate([units, 1 / (kkt.squares @ units - diagonal[size:])]))
         pivots = diagonal * units**2
+        if kkt.chains:
+            self._chains = ChainFactors(kkt.chains, diagonal, units)
         for places, matrices in kkt.batches:
             scales = units[places, None] * units[places][:, None]
             scaled = matrices * scales
             np.einsum("bii->bi", scaled)[:] = pivots[places]
-            self._inverses.append((places, _inverse(scaled) * scales))
+            self._inverses.append((places, dense_inverses(scaled) * scales))
         for places, block in kkt.large:
             scaled = block.copy()
             scaled.data *= units[places][block.indices] * np.repeat(units[places], np.diff(block.indptr))
@@ -79,7 +94,7 @@ class Factors:
             self._solvers.append((places, partial(_solve_scaled, solver, units[places, None])))
 
     def solve(self, side: np.ndarray) -> np.ndarray:
-        kkt, size = self._kkt, self._kkt.size
+        kkt, size = self.kkt, self.kkt.size
         free = self._give * side[:size]
         rows = self._row_give * (kkt.arrows @ free - side[size:])
         solution = np.concatenate([free - self._give * (rows @ kkt.arrows), rows])
@@ -87,11 +102,13 @@ class Factors:
             solution[places] = (inverses @ side[places, None])[..., 0]
         for places, solver in self._solvers:
             solution[places] = solver(side[places, None])[:, 0]
+        if self._chains:
+            self._chains.solve(side, solution)
         return solution
 
     def response(self, outputs: sparse.csr_array, forces: sparse.csr_array) -> sparse.csr_array:
         """`outputs` @ (the inverse's part for the variables) @ `forces`."""
-        kkt, size = self._kkt, self._kkt.size
+        kkt, size = self.kkt, self.kkt.size
         yielded = _scale_rows(forces, self._give)
         triplets = []
         for places, inverses in self._inverses:
@@ -102,6 +119,8 @@ class Factors:
         if kkt.arrows.nnz:
             shifted = outputs @ _scale_rows(kkt.arrows.T.tocsr(), self._give)
             response -= shifted @ _scale_rows(kkt.arrows @ yielded, self._row_give)
+        if self._chains:
+            response += self._chains.response(outputs, forces)
         triplets, by_column = [], outputs.T.tocsr() if self._solvers else None
         for places, solver in self._solvers:
             own = places[places < size]
@@ -116,6 +135,9 @@ def factorise(matrix: sparse.csc_array | np.ndarray) -> Solver:
     """A solver for a matrix whose entries are of about size 1. If it is singular, the solutions are huge or NaN."""
     size = matrix.shape[0]
     if not isinstance(matrix, np.ndarray) and matrix.nnz < _DENSE_SHARE * size**2:
+        blocks = Blocks(matrix.tocsr())
+        if matrix.nnz >= max(_DENSE_SHARE * (blocks.sizes**2).sum(), LARGEST_BATCHED * blocks.count):
+            return _by_dense_blocks(blocks)
         try:
             return splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0.01).solve
         except RuntimeError:
@@ -125,15 +147,17 @@ def factorise(matrix: sparse.csc_array | np.ndarray) -> Solver:
     return partial(linalg.lu_solve, factors, check_finite=False)
 
 
-def _inverse(matrices: np.ndarray) -> np.ndarray:
-    try:
-        return np.linalg.inv(matrices)
-    except np.linalg.LinAlgError:  # one singular matrix fails the batch
-        is_singular = ~np.isfinite(np.linalg.slogdet(matrices).logabsdet)
-        identity = np.eye(matrices.shape[1])
-        inverses = np.linalg.inv(np.where(is_singular[:, None, None], identity, matrices))
-        inverses[is_singular] = np.linalg.pinv(np.nan_to_num(matrices[is_singular]))
-        return inverses
+def _by_dense_blocks(blocks: Blocks) -> Solver:
+    batches = blocks.batches(np.ones(blocks.count, bool))
+    solvers = [(own, factorise(matrix)) for batch in batches for own, matrix in zip(*batch, strict=True)]
+
+    def solve(sides: np.ndarray) -> np.ndarray:
+        solution = np.empty(sides.shape)
+        for places, solver in solvers:
+            solution[places] = solver(sides[places])
+        return solution
+
+    return solve
 
 
 def _solve_scaled(solver: Solver, units: np.ndarray, sides: np.ndarray) -> np.ndarray:

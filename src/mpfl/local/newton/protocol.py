@@ -1,5 +1,6 @@
 """What the two halves of the Newton solver say to each other."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ TRIAL_STEPS = np.append(0.5 ** np.arange(15), 0.0)
 """The common steps that one round of the safeguard tries."""
 PROXIMAL_WEIGHTS = 1e-11, 1e-8, 1e-5
 """What makes a singular system solvable, relative to the stiffness. The server chooses among them."""
+TILES = 1
+_LARGEST_UNTILED = 512
+_MOST_TILES = 2048
 
 
 class Action(IntEnum):
@@ -52,7 +56,7 @@ class Orders(NamedTuple):
     accept: Any = False
     """Keep the point just linearised as the last accepted one."""
     bits: Any = 64
-    """Of each entry of the next response matrix. With 0, the last one still holds."""
+    """Of each entry of the next response matrix. With 0, the last one still holds, and `TILES` asks for its tiles."""
     proximal: Any = 1
     """The place in `PROXIMAL_WEIGHTS` of the weight that a player adds where its own system is singular."""
     singular: Any = False
@@ -129,6 +133,8 @@ class Counts(NamedTuple):
 class Layout:
     """A player's response matrix has a row for each value that others see of it and each entry of the usage, and a
     column for each value that it observes and each price. For `Sum` and `Mean` all have one shape, and are added up.
+
+    Such a sum that is large is cut into square tiles, and the players first say which of those they can touch.
     """
 
     def __init__(self, roster: Roster, players: np.ndarray) -> None:
@@ -141,3 +147,26 @@ class Layout:
             self.seen = self.observed = np.full(1 if self.is_summed else len(players), roster.total.size)
         self.rows, self.columns = self.seen + self.usage, self.observed + self.usage
         self.entries = self.rows * self.columns
+        self.is_tiled = self.is_summed and int(self.rows[0]) > _LARGEST_UNTILED
+        self.tile = -(-int(self.rows[0]) // _MOST_TILES) or 1
+        """A tile's side."""
+        self.tiles = -(-int(self.rows[0]) // self.tile)
+        """Along a side of the matrix."""
+        self.count_type = np.min_scalar_type(len(roster))
+
+    def places(self, tiles: np.ndarray) -> np.ndarray:
+        """Where the entries of the tiles with these numbers stand in the flattened matrix, in order."""
+        size, within = int(self.rows[0]), np.arange(self.tile)
+        rows, columns = (each[:, None] * self.tile + within for each in np.divmod(tiles, self.tiles))
+        is_inside = (rows < size)[:, :, None] & (columns < size)[:, None]
+        return np.sort((rows[:, :, None] * size + columns[:, None])[is_inside])
+
+
+def narrowed(layout: Layout, pattern: np.ndarray, announcement: Mapping[str, Any]) -> np.ndarray:
+    """The places of the entries that are sent after this announcement. With none, all are, or their tiles."""
+    if "tiles" in announcement:
+        return layout.places(np.flatnonzero(np.unpackbits(announcement["tiles"])))
+    if "pattern" in announcement:
+        kept = np.flatnonzero(np.unpackbits(announcement["pattern"]))
+        return pattern[kept].astype(int) if len(pattern) else kept
+    return pattern

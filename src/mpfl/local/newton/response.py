@@ -36,15 +36,28 @@ class Responses:
     def matrix(self, linearisation: Linearisation, pattern: np.ndarray | None) -> tuple[np.ndarray, bool]:
         """The flattened matrices, or their entries at `pattern`, and whether that leaves any out."""
         x, layout = linearisation.x, self.layout
-        response = linearisation.factors.response(self.outputs(x), self._forces_of(linearisation)).tocoo()
+        response = linearisation.factors.response(self.outputs(x), self._forces_of(linearisation))
+        response = response.sorted_indices().tocoo()
         player = self._rows.index[response.row]
         first = np.cumsum(layout.entries) - layout.entries - self._rows.starts * layout.columns
         places = first[player] + response.row * layout.columns[player] + response.col
-        flat = np.bincount(places, -response.data, layout.entries.sum())
         if pattern is None:
-            return flat, False
-        kept, flat[pattern] = flat[pattern], 0.0
-        return kept, bool(flat.any())
+            return np.bincount(places, -response.data, layout.entries.sum()), False
+        found = np.searchsorted(pattern, places).clip(max=len(pattern) - 1)
+        is_listed = pattern[found] == places
+        return np.bincount(found, -response.data * is_listed, len(pattern)), bool(response.data[~is_listed].any())
+
+    def tiles(self, linearisation: Linearisation) -> np.ndarray:
+        """1 for each tile of the flattened matrix in which a block of variables joins a row to a column."""
+        layout, labels = self.layout, linearisation.factors.kkt.labels()
+        outputs, forces = self.outputs(linearisation.x).tocoo(), self._forces_of(linearisation).tocoo()
+        rows, columns = (
+            sparse.csr_array(
+                (np.ones(len(own), bool), (places // layout.tile, labels[own])), (layout.tiles, labels.max() + 1)
+            )
+            for places, own in (outputs.coords, forces.coords[::-1])
+        )
+        return (rows @ columns.T).toarray().ravel().astype(layout.count_type)
 
     def _forces_of(self, linearisation: Linearisation) -> sparse.csr_array:
         """From the layout's columns, which the players share, to the forces on their coordinates."""

@@ -16,6 +16,7 @@ from mpfl.local.newton.linearisation import Direction, Linearisation
 from mpfl.local.newton.protocol import (
     LINEARISING,
     PROXIMAL_WEIGHTS,
+    TILES,
     TRIAL_STEPS,
     Action,
     Counts,
@@ -23,6 +24,7 @@ from mpfl.local.newton.protocol import (
     Numbers,
     Orders,
     Report,
+    narrowed,
 )
 from mpfl.local.newton.response import Responses
 from mpfl.local.newton.state import State
@@ -68,8 +70,7 @@ class NewtonWork(Work):
         state, here = self._state, self._here
         orders, numbers = Orders(*announcement["orders"].tolist()), Numbers(*announcement.get("numbers", ()))
         state.orders, state.numbers = announcement["orders"], np.array(numbers, float)
-        if "pattern" in announcement:
-            state.pattern = np.flatnonzero(np.unpackbits(announcement["pattern"]))
+        state.pattern = narrowed(self._responses.layout, state.pattern, announcement)
         if here is not None and orders.action in (Action.STEP, Action.TRY, Action.STAY):
             state.iterate = here.iterate
             state.accepted = here.iterate if orders.accept else state.accepted
@@ -196,7 +197,9 @@ class NewtonWork(Work):
         outputs, uplink = self._responses.outputs(here.x), self._outputs(here.x, state.point)
         uplink["move"], uplink["per_barrier"] = (outputs @ move for move in here.free_moves())
         uplink["reach"], is_off_pattern = abs(outputs) @ here.length, False
-        if orders.bits:
+        if orders.bits == TILES:
+            uplink["tiles"] = self._responses.tiles(here)
+        elif orders.bits:
             pattern = state.pattern if len(state.pattern) else None
             uplink["response"], is_off_pattern = self._responses.matrix(here, pattern)
         gap, pairs = problem.gap(iterate)

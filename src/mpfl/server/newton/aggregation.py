@@ -32,6 +32,8 @@ class Aggregation:
     def is_affordable(self) -> bool:
         """Whether a round's matrices, and the factorisation of the server's system, fit the limits."""
         layout = self.layout
+        if layout.is_tiled:  # `affords` decides once the tiles are known
+            return self.size * layout.tile <= _MOST_ENTRIES
         if layout.entries.sum(dtype=float) > _MOST_ENTRIES:
             return False
         band = float(max(self.observed, layout.usage))
@@ -43,6 +45,26 @@ class Aggregation:
             )
             band = math.sqrt(np.mean((heights + 1) ** 2)) * layout.seen[0] + layout.usage
         return max(self.observed, layout.usage) * band**2 <= _MOST_OPERATIONS
+
+    def affords(self, tiles: np.ndarray) -> bool:
+        """The same for a sum that has these tiles, and so falls into independent blocks."""
+        layout, shared = self.layout, self._roster.shared
+        links = sparse.csr_array(tiles.reshape(layout.tiles, -1) != 0)
+        if links.nnz * layout.tile**2 > _MOST_ENTRIES:
+            return False
+        if shared is not None:
+            rows, used = shared.linearise(np.ones(shared.size))[1].nonzero()
+            touched = sparse.csr_array(
+                (np.ones(len(rows), bool), (rows, (self.observed + used) // layout.tile)),
+                (len(shared.lower), layout.tiles),
+            )
+            links = links + touched.T @ touched
+        # A tile that straddles two blocks joins them here, so the width of the band is what counts.
+        order = np.argsort(reverse_cuthill_mckee((links + links.T).tocsr(), symmetric_mode=True))
+        rows, columns = (order[each] for each in links.nonzero())
+        heights = np.ones(layout.tiles)
+        np.maximum.at(heights, np.maximum(rows, columns), np.abs(rows - columns) + 1)
+        return layout.tile**3 * (heights**2).sum() <= _MOST_OPERATIONS
 
     def message(self, lengths: np.ndarray, dtype: str = "float64", copies: int | None = None) -> Message:
         """A vector of these lengths from each player, or a matrix of `copies` such columns."""

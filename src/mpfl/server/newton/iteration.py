@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mpfl.local.newton.protocol import Action, Counts, Numbers, Report
+from mpfl.local.newton.protocol import Action, Counts, Numbers, Report, narrowed
 from mpfl.local.newton.state import nothing
 from mpfl.messages.message import Announcement, Values
 from mpfl.server.newton import safeguard, verdict
@@ -84,8 +84,9 @@ def iterate(context: Context, state: State, received: Values) -> Announcement:
     remaining = state.error / (context.tol * state.yardstick) if state.is_settled else math.inf
     target, state.gap = aim(gap, state.gap, steps, remaining) if pairs else None, gap
     announcement = _own_steps(context, state, solve, target, rows, reach[observed:], steps, accept, is_first)
-    if is_first and context.is_summed and not len(state.pattern) + len(state.response):
-        announcement |= _pattern(state, entries)
+    is_coarse = aggregation.layout.is_tiled or not len(state.pattern)
+    if is_first and context.is_summed and is_coarse and not len(state.response):
+        announcement |= _pattern(context, state, entries)
     return announcement
 
 
@@ -107,6 +108,13 @@ def _refuse(context: Context, state: State, counts: Counts, received: Values) ->
             return context.announce(state, Action.STAY, point=context.true_point(state))
         state.trouble = verdict.UNDEFINED
         return verdict.end(context, state, Status.DIVERGED)
+    if "tiles" in received:
+        tiles = received["tiles"] != 0
+        tiles[0] = True  # an empty pattern would ask for tiles again
+        state.is_too_dense = not context.aggregation.affords(tiles)
+        mapped = {} if state.is_too_dense else {"tiles": np.packbits(tiles)}
+        state.pattern = narrowed(context.aggregation.layout, state.pattern, mapped)
+        return context.announce(state, Action.STAY) | mapped
     if counts.off_pattern:
         state.pattern = nothing()
         return context.announce(state, Action.STAY) | {"pattern": np.zeros(1, np.uint8)}
@@ -146,9 +154,10 @@ def _own_steps(
     return announcement | ({"affine": aggregation.announced(affine.point)} if barrier else {})
 
 
-def _pattern(state: State, entries: np.ndarray) -> Announcement:
+def _pattern(context: Context, state: State, entries: np.ndarray) -> Announcement:
     """Where most of the summed response is zero, only the rest is sent from now on."""
     if not 0 < np.count_nonzero(entries) < len(entries) / 2:
         return {}
-    state.pattern = np.flatnonzero(entries)
-    return {"pattern": np.packbits(entries != 0)}
+    announcement = {"pattern": np.packbits(entries != 0)}
+    state.pattern = narrowed(context.aggregation.layout, state.pattern, announcement)
+    return announcement

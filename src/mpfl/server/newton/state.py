@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mpfl.local.newton.protocol import Action, Facts, Numbers, Orders
+from mpfl.local.newton.protocol import TILES, Action, Facts, Numbers, Orders
 from mpfl.local.newton.state import nothing
 from mpfl.messages.message import Announcement
 from mpfl.server.accuracy import yardstick
@@ -38,6 +38,8 @@ class State:
     response: np.ndarray = field(default_factory=nothing)
     """The players' matrix, if it is constant."""
     pattern: np.ndarray = field(default_factory=nothing)
+    is_too_dense: bool = False
+    """Whether the tiles showed the matrix to be beyond the limits."""
     bits: int = 64
     proximal: int = 1
     is_singular: bool = False
@@ -115,7 +117,8 @@ class Context:
         accept: bool = False,
     ) -> Announcement:
         """Record what the players are told."""
-        bits = 0 if len(state.response) else state.bits
+        is_unmapped = self.aggregation.layout.is_tiled and not len(state.pattern)
+        bits = 0 if len(state.response) else TILES if is_unmapped else state.bits
         orders = Orders(action, accept, bits, state.proximal, state.is_singular, state.is_safeguarded, state.restarts)
         state.orders, state.numbers = np.array(orders, np.uint8), np.array(numbers or Numbers(), float)
         announcement = {"orders": state.orders} | ({} if numbers is None else {"numbers": state.numbers})

@@ -10,7 +10,7 @@ import numpy as np
 from mpfl.errors import InputError
 from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted, Work
-from mpfl.local.newton.protocol import LINEARISING, TRIAL_STEPS, Action, Counts, Facts, Numbers, Orders, Report
+from mpfl.local.newton.protocol import LINEARISING, TILES, TRIAL_STEPS, Action, Counts, Facts, Numbers, Orders, Report
 from mpfl.local.newton.work import NewtonWork
 from mpfl.messages.message import Announcement, Message, Summed, Values
 from mpfl.server.newton import safeguard, verdict
@@ -45,8 +45,7 @@ class Newton(ServerStrategy):
         multipliers = np.zeros(0 if shared is None else len(shared.lower))
         state = State(np.concatenate([seen, 0 * usage]), seen, usage, facts, multipliers)
         state.bits = 64 if state.players.varying or shared else 32
-        if self.fallback is None and self._is_unfit(state):
-            raise InputError("the game needs a first-order strategy, and this Newton has no fallback: use auto()")
+        self._require_a_way(state)
         return state, self._context.start(state)
 
     def messages(self, state: State) -> Mapping[str, Message]:
@@ -62,7 +61,9 @@ class Newton(ServerStrategy):
             messages["reach"] = aggregation.message(layout.rows, f"float{state.bits}")
             if state.players.varying:
                 messages["per_barrier"] = messages["move"]
-            if bits := Orders(*state.orders).bits:
+            if (bits := Orders(*state.orders).bits) == TILES:
+                messages["tiles"] = Summed((layout.tiles**2,), layout.count_type.name)
+            elif bits:
                 entries = np.array([len(state.pattern)]) if len(state.pattern) else layout.entries
                 messages["response"] = aggregation.message(entries, f"float{bits}")
             if layout.is_summed and Numbers(*state.numbers).size:
@@ -72,7 +73,9 @@ class Newton(ServerStrategy):
     def step(self, state: State, received: Values) -> tuple[State, Announcement]:
         state, context = replace(state), self._context
         if state.action in LINEARISING:
-            return state, iterate(context, state, received)
+            announcement = iterate(context, state, received)
+            self._require_a_way(state)
+            return state, announcement
         if state.action is Action.TRY:
             return state, safeguard.choose_step(context, state, received)
         if state.action in (Action.REST, Action.FINISH):
@@ -143,8 +146,12 @@ class Newton(ServerStrategy):
     def _is_affordable(self) -> bool:
         return self._context.aggregation.is_affordable()
 
+    def _require_a_way(self, state: State) -> None:
+        if self.fallback is None and self._is_unfit(state):
+            raise InputError("the game needs a first-order strategy, and this Newton has no fallback: use auto()")
+
     def _is_unfit(self, state: State) -> bool:
-        return bool(state.players.first_order) or not self._is_affordable
+        return bool(state.players.first_order) or state.is_too_dense or not self._is_affordable
 
 
 def _outputs(aggregation: Aggregation, copies: int | None = None) -> dict[str, Message]:
