@@ -8,6 +8,7 @@ BENCHMARKS = [
     "what_if",
     "rounds",
     "peer",
+    "market",
     "features",
     "sweeps",
     "scale",

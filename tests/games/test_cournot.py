@@ -17,7 +17,7 @@ DEMAND = {"reference_price": 50.0, "elasticity": 0.5}
 
 
 def solved(loaded):
-    return loaded.summarize(mpfl.solve(loaded.game)).values
+    return loaded.summarize(loaded.solve()).values
 
 
 @central.needs_shared("rts_gmlc")
@@ -41,7 +41,7 @@ def test_the_examples_generators_give_the_published_equilibrium_under_the_publis
 @pytest.mark.parametrize("cap", [6000.0, 1e6])
 def test_a_cap_and_its_carbon_price_match_a_central_solve(cap):
     output, price, carbon = central.market(UNITS, LOAD, **DEMAND, cap=cap)
-    summary = solved(load(template("cournot"), emissions_cap=cap))
+    summary = solved(load(template("cournot"), schedule="mean-day", emissions_cap=cap))
     assert (carbon[0] > 1) == (cap == 6000)
     assert summary["carbon_price"] == pytest.approx(carbon[0], rel=1e-6, abs=1e-6)
     assert summary["emissions"] == pytest.approx(UNITS["emissions"] @ output.sum(axis=1), rel=1e-6)

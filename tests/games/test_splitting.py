@@ -106,7 +106,10 @@ def test_a_player_is_told_what_was_left_out_of_its_table(tmp_path, kind, table):
 )
 def test_parties_must_hold_the_same_load_in_whatever_form(tmp_path, kind, table, named):
     spec = whole_game(kind, tmp_path / "whole")
-    days, keys = np.random.default_rng(0).uniform(10, 20, (7, 24)).round(3), spec.read_text()
+    days, keys = (
+        np.random.default_rng(0).uniform(10, 20, (7, 24)).round(3),
+        spec.read_text().replace("each-day", "mean-day"),
+    )
 
     def described(name, write, days=days):
         write(pd.DataFrame(load_table(days)), spec.with_name(name))

@@ -42,7 +42,7 @@ class Scenario:
 
     def figures(self) -> dict[str, Any]:
         """The summary's single numbers, and each owner's or site's where it has one for each."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in self.summary.values.items():
             flat |= {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, dict) else {key: value}
         return {key: value for key, value in flat.items() if isinstance(value, Real)}

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ _IN_PARTS = {"tol", "max_rounds", "seed", "throw", "runner", "progress"}
 class LoadedGame:
     """A game, and how to put a result of it into its own terms."""
 
-    game: Game
+    whole: Game | Callable[[], Game]
+    """The game, or a function that builds it if that is dear and `solve` has no need of it."""
     description: str
     """One line on what was read."""
     summarize: Callable[[Result], Summary] = lambda _: Summary()
@@ -35,6 +37,11 @@ class LoadedGame:
     """The files that were read, which no output may replace."""
     solve_in_parts: Callable[..., Result] | None = None
     """A quicker way to a result of `game`, which takes the options of `mpfl.solve` that `_IN_PARTS` lists."""
+
+    @cached_property
+    def game(self) -> Game:
+        """The whole game."""
+        return self.whole() if callable(self.whole) else self.whole
 
     def solve(self, method: Method | None = None, **options: Any) -> Result:
         """Like `mpfl.solve(game, method, **options)`, but quicker for a game that has independent parts."""

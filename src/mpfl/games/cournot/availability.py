@@ -23,14 +23,15 @@ class Availability:
     shares: dict[str, np.ndarray] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def capacity(self, units: Units, days: int) -> np.ndarray:
-        """By unit, day and hour. A generator loses its dearest segments first."""
-        capacity = np.repeat(units.capacity, days * HOURS).reshape(-1, days, HOURS)
+    def capacity(self, units: Units, days: int | None) -> np.ndarray:
+        """By day, unit and hour, or without `days` for the mean day. A generator loses its dearest segments first."""
+        capacity = np.tile(units.capacity[:, None], (days or 1, 1, HOURS))
         for name, own in positions_by(units.generator).items():
             if name in self.shares:
+                share = self.shares[name] if days else self.shares[name].mean(axis=0, keepdims=True)
                 own = own[np.argsort(units.cost[own], kind="stable")]
-                sizes = units.capacity[own, None, None]
-                capacity[own] = np.clip(sizes.sum() * self.shares[name] - (sizes.cumsum(axis=0) - sizes), 0, sizes)
+                sizes = units.capacity[own, None]
+                capacity[:, own] = np.clip(sizes.sum() * share[:, None] - (sizes.cumsum(axis=0) - sizes), 0, sizes)
         return capacity
 
     def sheets(self, units: Units, load: Hourly) -> list[Sheet]:

@@ -1,31 +1,45 @@
 """The keys of a `cournot` game file."""
 
+from collections import Counter
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Annotated, Any, Literal
 
-import numpy as np
+from pydantic import Field
 
 from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
+from mpfl.games.cournot import fitting
 from mpfl.games.cournot.availability import Availability, read_availability
-from mpfl.games.cournot.game import OBSERVE, Demand, emissions_limit, owner
+from mpfl.games.cournot.dispatch import Schedule
+from mpfl.games.cournot.game import CONSUMERS, consumers, market_game, market_roster, owner
+from mpfl.games.cournot.layout import Layout
+from mpfl.games.cournot.market import Market, Rules
 from mpfl.games.cournot.matpower import Case, read_generators
-from mpfl.games.cournot.outcome import dispatch_sheet, summarize
-from mpfl.games.cournot.units import Grouping, Ownership, Units, positions_by, read_ownership, read_units
+from mpfl.games.cournot.network import Network, read_network
+from mpfl.games.cournot.outcome import consumption_sheet, schedule_sheets, summarize, summarize_publicly
+from mpfl.games.cournot.solving import solve_in_parts
+from mpfl.games.cournot.units import Grouping, Ownership, Stores, Units, read_ownership, read_stores, read_units
 from mpfl.games.game_file import GameFile, NotNegative, Part, Positive
 from mpfl.games.source import LoadedGame, require_player
+from mpfl.rounds.result import Result
 from mpfl.storage.description import digest
 from mpfl.storage.tables.hourly import HOURS, Hourly, as_compared, hourly_sheet, read_hourly_load
 from mpfl.storage.tables.spec import TableSpec
-from mpfl.summary import Sheet
+from mpfl.summary import Sheet, Summary
 from mpfl.text import counted, some
+
+MAX_VARIABLES = 50_000_000
+MAX_FACTORS = 30_000_000
 
 
 class CournotFile(GameFile):
-    """Costs and capacities are the owners' own. The load, who owns which unit, and what it emits are public."""
+    """Costs, capacities, ramps, availability and stores are the owners' own.
+
+    Public are the load, the network, who owns which unit, what it emits under a cap, and each owner's number of stores.
+    """
 
     family = "cournot"
 
@@ -33,129 +47,214 @@ class CournotFile(GameFile):
     load: TableSpec
     reference_price: Positive
     elasticity: Positive
+    schedule: Literal["mean-day", "each-day"] = "mean-day"
     emissions_cap: NotNegative | None = None
+    carbon_tax: NotNegative | None = None
     availability: TableSpec | None = None
+    storage: TableSpec | None = None
+    network: TableSpec | None = None
+    units: dict[Literal["power", "price"], Annotated[str, Field(max_length=20)]] = {}  # noqa: RUF012
+    owners: Grouping | None = None
     roster: TableSpec | None = None
     """Every unit's owner and emissions: for a case, or where `generators` has only one owner's rows."""
-    owners: Grouping | None = None
+    stores: dict[str, Annotated[int, Field(ge=1, le=100_000)]] | None = None
+    """How many each owner has, where `storage` has only one owner's rows."""
 
     def build(self) -> LoadedGame:
-        units, load = self._units(), self._load()
-        demand, available = self._demand(load), self._availability(units, load)
-        capacity = available.capacity(units, len(load.days)).mean(axis=1)
-        players = [owner(name, units.take(own), capacity[own], demand) for name, own in units.by_owner().items()]
-        game = Game(players, OBSERVE, self._shared(units))
-        sizes = [counted(len(players), "owner"), counted(len(units.unit), "unit"), counted(len(load.values), "day")]
-        summary = partial(summarize, units, capacity, demand, self.emissions_cap)
+        market, notes = self._market(None)
+        rules = market.rules
+        counts = {"owner": len(market.owners), "unit": len(set(market.units.generator)), "store": len(market.stores)}
+        counts |= {"bus": len(rules.network.buses) if rules.network else 0, "day": len(rules.slopes)}
+        description = f"Cournot market: {some([counted(count, noun) for noun, count in counts.items() if count])}"
+        summary = partial(summarize, market, self._layout(market.units))
         return LoadedGame(
-            game, f"Cournot market: {some(sizes)}", summary, units.notes + load.notes + available.notes, self.inputs()
+            partial(self._whole_game, market),
+            description,
+            summary,
+            notes,
+            self.inputs(),
+            partial(solve_in_parts, market),
         )
 
     def build_roster(self) -> Roster:
-        units = self._ownership()
-        strategies = {name: np.zeros((len(own), HOURS)) for name, own in units.by_owner().items()}
-        return Roster(strategies, OBSERVE, self._shared(units))
+        self._require_room()
+        return market_roster(self._rules, self._ownership, self._store_counts)
 
     def build_player(self, name: str) -> tuple[Player, list[str]]:
-        units, load = self._units(name), self._load()
-        available = self._availability(units, load)
-        capacity = available.capacity(units, len(load.days)).mean(axis=1)
-        return owner(name, units, capacity, self._demand(load)), units.notes + load.notes + available.notes
+        if name == CONSUMERS and self._network:
+            return consumers(self._rules), self._load.notes + self._network.notes
+        market, notes = self._market(name)
+        return owner(name, market), notes
 
     def public_keys(self) -> dict[str, Any]:
-        return self.model_dump(include={"reference_price", "elasticity", "emissions_cap"})
+        keys = self.model_dump(include={"reference_price", "elasticity", "emissions_cap"})
+        keys |= self.model_dump(include={"schedule", "carbon_tax"}, exclude_defaults=True)
+        return keys | ({"stores": self._store_counts} if self._store_counts else {})
 
     def terms(self) -> dict[str, Any]:
-        days = sorted(as_compared(self._load().values).tolist())  # their order does not change the game
-        return super().terms() | {"load": {"days": len(days), "digest": digest(days)}}
+        days = as_compared(self._load.values).tolist()
+        days = days if self._rules.each_day else sorted(days)  # their order does not change the mean day
+        terms = super().terms() | {"load": {"days": len(days), "digest": digest(days)}}
+        if network := self._network:
+            terms["network"] = digest(network.buses, network.load, network.ends, network.reactance, network.limit)
+        return terms
 
     def own_sheets(self, name: str, strategy: Any) -> list[Sheet]:
-        return [dispatch_sheet(self._units(name), strategy)]
+        if name == CONSUMERS and self._network:
+            return [consumption_sheet(self._rules, strategy, self._layout())]
+        market, _ = self._market(name)
+        return schedule_sheets(market, Schedule.of(market, [strategy]), self._layout())
+
+    def public_summary(self, result: Result) -> Summary:
+        return summarize_publicly(self._rules, self._layout(), result)
 
     def parts(self) -> tuple[Part, dict[str, Part]]:
-        units, load = self._units(), self._load()
-        available, own = self._availability(units, load), {}
-        for name in units.by_owner():
-            sheets = [units.of(name).sheet("generators"), *available.sheets(units.of(name), load)]
-            own[name] = Part({sheet.name: sheet.file_name for sheet in sheets}, sheets)
-        emissions = None if self.emissions_cap is None else units.emissions
-        sheets = [
-            Ownership(owner=units.owner, unit=units.unit, emissions=emissions).sheet("roster"),
-            hourly_sheet("load", {"load": load.values}, load.days),
-        ]
-        return Part({sheet.name: sheet.file_name for sheet in sheets}, sheets), own
+        (market, _), load, own = self._market(None), self._load, {}
+        available = self._availability(market.units)
+        for name in market.owners:
+            units, stores = market.units.of(name), market.stores.of(name)
+            tables = [units.sheet("generators"), stores.sheet("storage"), *available.sheets(units, load)]
+            own[name] = Part.naming([sheet for sheet in tables if len(sheet)])
+        emissions = None if self.emissions_cap is None else market.units.emissions
+        roster = Ownership(owner=market.units.owner, unit=market.units.unit, emissions=emissions)
+        public = Part.naming([roster.sheet("roster"), hourly_sheet("load", {"load": load.values}, load.days)])
+        if not self._network:
+            return public, own
+        public = Part(public.keys | {"network": "network.m"}, public.sheets, {"network.m": self._network.as_case()})
+        return public, own | {CONSUMERS: Part({}, [])}
 
-    def _availability(self, units: Units, load: Hourly) -> Availability:
-        if self.availability is None:
-            return Availability()
-        every, idle = self._table()
-        return read_availability(self.availability, units, [*every.generator, *idle], load)
+    def _whole_game(self, market: Market) -> Game:
+        self._require_room()
+        return market_game(market)
 
+    def _require_room(self) -> None:
+        rules = self._rules
+        if rules.network and rules.days * HOURS * len(rules.limits) * len(rules.network.buses) > MAX_FACTORS:
+            raise InputError(
+                f"{self._place}: as one game, the lines × buses × hours of this market exceed the limit of "
+                f"{MAX_FACTORS:,}. `mpfl solve` without --start, --checkpoint, --max-bits or --method solves it in "
+                "parts, and so does `mpfl.games.load(...).solve()`."
+            )
+
+    def _market(self, name: str | None) -> tuple[Market, list[str]]:
+        """With the units and stores of one owner or of all, and the notes on reading them."""
+        if name is not None:
+            require_player(name, dict.fromkeys([*self._ownership.owner, *self._store_counts]))
+        units, stores, rules = self._units(name), self._stores(name), self._rules
+        if rules.days * HOURS * (len(units) + 3 * len(stores)) > MAX_VARIABLES:
+            size = f"{counted(rules.days, 'day')} of {counted(len(units) + len(stores), 'unit')}"
+            raise InputError(f"{self._place}: {size} are more than the limit of {MAX_VARIABLES:,} numbers to choose.")
+        for key in ("emissions_cap", "carbon_tax"):
+            if len(units) and getattr(self, key) is not None:
+                self._require_emissions(key, units)
+
+        available = self._availability(units)
+        market = Market(rules, units, stores, available.capacity(units, len(rules.slopes) if rules.each_day else None))
+        fitting.require_feasible(market, self._place)
+        notes = units.notes + stores.notes + self._load.notes + available.notes
+        return market, notes + (rules.network.notes if rules.network else [])
+
+    def _require_emissions(self, key: str, units: Ownership) -> None:
+        if units.emissions is None:
+            raise InputError(f"{self._place}: {key} needs a column 'emissions' in the generators or roster.")
+
+    def _layout(self, units: Units | None = None) -> Layout:
+        days = [day or str(number) for number, day in enumerate(self._load.days, start=1)]
+        named: list[dict[Any, str]] = [{"power": self._load.unit}, units.measures if units else {}, self.units]
+        measures = {str(measure): unit for each in named for measure, unit in each.items() if unit}
+        return Layout(days if self._rules.each_day else None, measures)
+
+    @cached_property
     def _load(self) -> Hourly:
         return read_hourly_load(self.load, positive=True)
 
-    def _demand(self, load: Hourly) -> Demand:
-        return Demand.through(load.values, self.reference_price, self.elasticity)
+    @cached_property
+    def _network(self) -> Network | None:
+        return read_network(Case(self.network)) if self.network else None
 
-    def _shared(self, units: Ownership) -> Any:
-        if self.emissions_cap is not None and units.emissions is None:
-            raise InputError(f"{self._place}: emissions_cap needs a column 'emissions' in the generators or roster.")
-        return emissions_limit(units, self.emissions_cap)
+    @cached_property
+    def _rules(self) -> Rules:
+        # Demand is the straight line on which the load is bought at the reference price, with that elasticity there.
+        return Rules(
+            self.reference_price * (1 + 1 / self.elasticity),
+            self.reference_price / (self.elasticity * self._load.values),
+            self.schedule == "each-day",
+            self.emissions_cap,
+            self.carbon_tax or 0.0,
+            bool(self.stores or self.storage or self.network),
+            self._network,
+        )
 
-    def _is_case(self) -> bool:
+    @cached_property
+    def _ownership(self) -> Ownership:
+        """From the roster alone, if that names the units as they are."""
+        units = self._listed.in_player_order() if self._listed and not self._from_case else self._units(None)
+        if self.emissions_cap is not None:
+            self._require_emissions("emissions_cap", units)
+        return units
+
+    @cached_property
+    def _store_counts(self) -> dict[str, int]:
+        return self.stores or dict(Counter(self._stores(None).owner))
+
+    @cached_property
+    def _listed(self) -> Ownership | None:
+        return read_ownership(self.roster) if self.roster else None
+
+    @property
+    def _from_case(self) -> bool:
         return self.generators is not None and self.generators.path.suffix.lower() == ".m"
 
-    def _ownership(self) -> Ownership:
-        if self._is_case():
-            return self._units()
-        return read_ownership(
-            self.roster or self.needed("generators", self.generators), located=False
-        ).in_player_order()
-
-    def _table(self) -> tuple[Units, list[str]]:
+    @cached_property
+    def _generators(self) -> tuple[Units, list[str]]:
+        """As the file has them, and the names of those that were left out."""
         generators = self.needed("generators", self.generators)
-        if not self._is_case():
+        if not self._from_case:
             if self.owners:
                 raise InputError(f"{self._place}: 'owners' is for a MATPOWER case. A table has a column 'owner'.")
-            return read_units(generators, located=False), []
+            return read_units(generators, located=self.network is not None), []
         if (self.owners is None) == (self.roster is None):
             choices = 'owners = "area", "zone", "bus" or "unit", or else a roster table with the columns unit and owner'
             raise InputError(f"{self._place}: a MATPOWER case names no owners. Give either {choices}.")
         case = Case(generators)
         units, idle = read_generators(case, self.owners or "unit")
-        if lines := len(case.rows("branch")):
-            units.notes.append(f"{case.path}: its network of {counted(lines, 'line')} is not used.")
+        if self.network:
+            return units, idle
+        if lines := counted(len(case.rows("branch")), "line") * bool(case.rows("branch")):
+            units.notes.append(f'{case.path}: its network of {lines} is not used. Add network = "{case.path.name}".')
         return replace(units, bus=None), idle
 
-    def _units(self, name: str | None = None) -> Units:
-        """All the units, or one owner's, in player order."""
-        units, idle = self._table()
-        if self.roster:
-            return self._as_listed(units, read_ownership(self.roster, located=False), name, idle)
-        if name is None:
-            return units.in_player_order()
-        require_player(name, units.by_owner())
-        return units.take(units.by_owner()[name])
+    def _units(self, name: str | None) -> Units:
+        """One owner's or all, in player order."""
+        roster = self._listed
+        if roster and not self.generators and name is not None and name not in roster.owner:
+            return Units.none()
+        (units, idle), path = self._generators, self.needed("generators", self.generators).path
+        if roster:
+            roster = fitting.for_a_case(roster, units, idle) if self._from_case else roster
+            paths = path, self.needed("roster", self.roster).path
+            units = fitting.as_listed(units, roster, name, paths, owned=not self._from_case)
+        else:
+            units = units.in_player_order() if name is None else units.of(name)
+        return fitting.on_network(units, self._network, path) if self._network else units
 
-    def _as_listed(self, units: Units, roster: Ownership, name: str | None, idle: list[str]) -> Units:
-        """The units that the roster lists for an owner or for all, with the roster's order, owners and emissions."""
-        generators, listing = self.needed("generators", self.generators).path, self.needed("roster", self.roster).path
-        roster = roster.take(np.flatnonzero(~np.isin(roster.unit.astype(str), idle)))
-        if units.part_of is not None and self._is_case():  # the roster lists whole generators
-            segments = positions_by(units.part_of)
-            listed = [units.unit[segments[unit]] if unit in segments else [unit] for unit in roster.unit]
-            roster = roster.take(np.repeat(np.arange(len(roster)), list(map(len, listed))))
-            roster = replace(roster, unit=np.concatenate(listed).astype(object))
-        owner_of = dict(zip(roster.unit, roster.owner, strict=True))
-        for unit, stated in zip(units.unit, units.owner, strict=True):
-            if unit not in owner_of or not (self._is_case() or owner_of[unit] == stated):
-                raise InputError(f"{listing} does not list unit {unit!r} of {generators} under its owner.")
-        if name is not None:
-            require_player(name, roster.by_owner())
-        roster = roster.in_player_order() if name is None else roster.take(roster.by_owner()[name])
-        positions = {unit: position for position, unit in enumerate(units.unit)}
-        if absent := [unit for unit in roster.unit if unit not in positions]:
-            raise InputError(f"{generators} lacks {counted(len(absent), 'unit')} of {listing}: {some(absent)}.")
-        units = units.take(np.array([positions[unit] for unit in roster.unit]))
-        emissions = units.emissions if roster.emissions is None else roster.emissions
-        return replace(units, owner=roster.owner, emissions=emissions, notes=units.notes + roster.notes)
+    def _stores(self, name: str | None) -> Stores:
+        """One owner's or all, in player order."""
+        stores = Stores.none()
+        if self.storage:
+            stores = read_stores(self.storage, located=self.network is not None)
+            stores = fitting.beside(stores, self._units(name), self.storage.path)
+            stores = fitting.on_network(stores, self._network, self.storage.path) if self._network else stores
+        stores = stores if name is None else stores.of(name)
+        found, listed = Counter(stores.owner), self.stores or {}
+        for each in [*found, *listed] if self.stores else ():
+            if name in (None, each) and found[each] != listed.get(each, 0):
+                counts = f"{counted(listed.get(each, 0), 'store')} for {each!r}, and 'storage' has {found[each]}"
+                raise InputError(f"{self._place}: 'stores' lists {counts}.")
+        return stores
+
+    def _availability(self, units: Units) -> Availability:
+        if self.availability is None or not self.generators:
+            return Availability()
+        every, idle = self._generators
+        return read_availability(self.availability, units, [*every.generator, *idle], self._load)

@@ -128,6 +128,7 @@ def read_generators(case: Case, grouping: Grouping) -> tuple[Units, list[str]]:
         cost=cost,
         cost_slope=cost_slope,
         part_of=names[rows] if any(parts) else None,
+        measures={"power": "MW", "price": "$/MWh"},
         notes=notes + _unused(case, running),
     )
     return units, names[~running].tolist()

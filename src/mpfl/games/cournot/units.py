@@ -1,6 +1,6 @@
 """Generating units and stores, and reading them from tables."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -22,6 +22,13 @@ class Assets:
     unit: np.ndarray
     bus: np.ndarray | None = None
     notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def none(cls) -> Self:
+        """A table without rows."""
+        needed = [each.name for each in fields(cls) if each.default is MISSING and each.default_factory is MISSING]
+        columns: dict[str, Any] = {name: np.zeros(0, object if name in ("owner", "unit") else float) for name in needed}
+        return cls(**columns, bus=np.zeros(0, int))
 
     def __len__(self) -> int:
         return len(self.unit)
@@ -85,6 +92,15 @@ class Units(Ownership):
         return np.zeros(len(self)) if self.min_output is None else self.min_output
 
 
+@dataclass(frozen=True, kw_only=True)
+class Stores(Assets):
+    """A store draws or delivers up to `power`, holds up to `energy`, and keeps `efficiency` times what it draws."""
+
+    power: np.ndarray
+    energy: np.ndarray
+    efficiency: np.ndarray
+
+
 def positions_by(labels: np.ndarray) -> dict[Any, np.ndarray]:
     """Where each label stands, in order of first appearance."""
     positions: dict[Any, list[int]] = {}
@@ -93,10 +109,10 @@ def positions_by(labels: np.ndarray) -> dict[Any, np.ndarray]:
     return {label: np.array(own) for label, own in positions.items()}
 
 
-def read_ownership(spec: TableSpec, *, located: bool) -> Ownership:
-    """The columns `owner`, `unit` and, if they are there, `emissions` and, for units `located` on a network, `bus`."""
+def read_ownership(spec: TableSpec) -> Ownership:
+    """The columns `owner`, `unit` and, if it is there, `emissions`."""
     table = read_table(spec, "owner", "unit")
-    columns = _columns(table, [], ["emissions", *["bus"] * located])
+    columns = _columns(table, [], ["emissions"])
     table.note_unused()
     return Ownership(**columns)
 
@@ -105,15 +121,36 @@ def read_units(spec: TableSpec, *, located: bool) -> Units:
     """A table of generators. If they are `located` on a network, each needs a bus."""
     needed = ["capacity", "cost", *["bus"] * located]
     table = read_table(spec, "owner", "unit", *needed)
-    columns = _columns(table, needed, ["cost_slope", "emissions"])
+    columns = _columns(table, needed, ["cost_slope", "emissions", "min_output", "ramp"])
     columns.setdefault("cost_slope", np.zeros(len(table)))
+    for name, unlimited in (("min_output", 0.0), ("ramp", np.inf)):
+        if name in columns:
+            columns[name][np.isnan(columns[name])] = unlimited
+    if "min_output" in columns:
+        table.require("min_output", columns["min_output"] <= columns["capacity"], "is above the unit's capacity.")
     if "part_of" in table:
         columns["part_of"] = np.array(table.names("part_of", unique=False), dtype=object)
         first = {name: own[0] for name, own in positions_by(columns["part_of"]).items()}
         owners = columns["owner"][[first[name] for name in columns["part_of"]]]
         table.require("part_of", owners == columns["owner"], "has another owner in an earlier row.")
+        if "ramp" in columns:
+            whole = columns["part_of"] == columns["unit"]
+            table.require(
+                "ramp", whole | np.isinf(columns["ramp"]), "is on a segment, and only a whole unit has a ramp."
+            )
     table.note_unused()
-    return Units(**columns, measures={"output": table.unit("capacity"), "price": table.unit("cost")})
+    return Units(**columns, measures={"power": table.unit("capacity"), "price": table.unit("cost")})
+
+
+def read_stores(spec: TableSpec, *, located: bool) -> Stores:
+    """A table of stores. If they are `located` on a network, each needs a bus."""
+    needed = ["power", "energy", "efficiency", *["bus"] * located]
+    table = read_table(spec, "owner", "unit", *needed)
+    columns = _columns(table, needed, [])
+    share = columns["efficiency"]
+    table.require("efficiency", (share > 0) & (share <= 1), "must be above 0 and at most 1, such as 0.9 for 90%.")
+    table.note_unused()
+    return Stores(**columns)
 
 
 def _columns(table: Table, needed: list[str], optional: list[str]) -> dict[str, Any]:
