@@ -97,7 +97,9 @@ def project(
     if not sets.is_general.any():
         return nearest
     nearest, unclipped = np.clip(nearest, sets.lower, sets.upper), nearest
-    is_outside = sets.is_general & ((sets.violation(nearest) > _FEASIBLE) | sets.owners.any(nearest != unclipped))
+    largest = sets.owners.spread(sets.owners.max(np.abs(nearest)))  # or a row whose terms are all noise would be missed
+    is_missed = sets.violation(nearest, largest) > _FEASIBLE
+    is_outside = sets.is_general & (is_missed | sets.owners.any(nearest != unclipped))
     if not is_outside.any():
         return nearest
     problem = Problem(sets, None)
