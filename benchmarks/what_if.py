@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from functools import partial
 from importlib.util import find_spec
 
 import jax
@@ -114,33 +115,67 @@ def design_targets():
     yield Target("The same: time of L-BFGS-B on differences / design", slow / quick, at_least=10, detail=detail)
 
 
-def peer_targets():
-    """NashOpt minimises the objective plus a penalty on the KKT conditions, with all the data in one place."""
-    if find_spec("nashopt") is None:
-        return
+def _logit_for_nashopt():
+    _, qualities, _ = logit_market()
+
+    def loss(index, x, costs):
+        appeal = jnp.exp(qualities - x / 2).sum(1)
+        return _logit_loss(x[index], appeal.sum() - appeal[index], None, costs[index], qualities[index])
+
+    return logit_fit(), loss
+
+
+def _cournot_fit(firms=24):
+    """Each firm's cost is fitted to its output."""
+    outputs = np.random.default_rng(0).uniform(1, 5, (firms, 1))
+
+    def build(costs):
+        return mpfl.Game(
+            [mpfl.Player(_cournot_loss, np.full(1, 10.0), None, {"cost": c}, mpfl.Box(0, 100)) for c in costs],
+            mpfl.Sum(),
+        )
+
+    def misfit(x, costs):
+        return ((jnp.stack(x) - outputs) ** 2).sum()
+
+    def loss(index, x, costs):
+        return _cournot_loss(x[index], x.sum(0) - x[index], None, costs[index])
+
+    return (build, misfit, np.full((firms, 1), 20.0), 100 - outputs.sum() - outputs - 0.03 * outputs**2), loss
+
+
+def peer_target(name, fit, loss):
+    """NashOpt minimises the objective plus a penalty on the KKT conditions, with all the data in one place.
+
+    Both are timed on their second call, for which mpfl compiles nothing.
+    """
     from nashopt import ParametricGNEP
 
-    (prices, qualities, costs), (build, misfit, start, _) = logit_market(), logit_fit()
+    (build, misfit, start, costs), errors = fit, {}
+    (firms, size), zeros = start.shape, np.zeros(start.size)
 
-    def firm(index):
-        def loss(x, parameters):
-            own, appeal = x.reshape(prices.shape)[index], jnp.exp(qualities - x.reshape(prices.shape) / 2).sum(1)
-            cost = parameters.reshape(prices.shape)[index]
-            return _logit_loss(own, appeal.sum() - appeal[index], None, cost, qualities[index])
-
-        return loss
+    def shaped(function):
+        return lambda x, parameters: function(x.reshape(start.shape), parameters.reshape(start.shape))
 
     def theirs():
-        zeros, losses = np.zeros(prices.size), list(map(firm, range(len(prices))))
-        game = ParametricGNEP([prices.shape[1]] * len(prices), losses, lb=zeros, ub=zeros + 100, npar=prices.size)
+        losses = [shaped(partial(loss, index)) for index in range(firms)]
+        game = ParametricGNEP([size] * firms, losses, lb=zeros, ub=zeros + 100, npar=start.size)
         settings = {"p0": start.ravel(), "x0": zeros + 10, "maxiter": 5000, "verbose": False}
-        found.append(game.solve(lambda x, _: ((x - prices.ravel()) ** 2).sum(), zeros, zeros + 100, **settings).p)
+        found = game.solve(shaped(lambda x, p: misfit(list(x), p)), zeros, zeros + 100, **settings).p
+        errors["NashOpt"] = np.abs(found / costs.ravel() - 1).max()
 
-    found = []
-    slow = best_seconds(theirs, 2, time.process_time)
-    quick = best_seconds(lambda: mpfl.design(build, misfit, start, (0, None)), 2, time.process_time)
-    detail = f"{quick:.1f} s against {slow:.1f} s, with error {np.abs(found[0] / costs.ravel() - 1).max():.0e}"
-    yield Target("The same: time of NashOpt / design", slow / quick, at_least=10, detail=detail)
+    def ours():
+        errors["design"] = np.abs(mpfl.design(build, misfit, start, (0, 100)).parameters / costs - 1).max()
+
+    slow, quick = (best_seconds(each, 2, time.process_time) for each in (theirs, ours))
+    detail = f"{quick:.1f} s against {slow:.1f} s, with errors {errors['design']:.0e} and {errors['NashOpt']:.0e}"
+    return Target(f"{name}: time of NashOpt / design", slow / quick, at_least=10, detail=detail)
+
+
+def peer_targets():
+    if find_spec("nashopt") is not None:
+        yield peer_target("Fitting 24 Cournot costs", *_cournot_fit())
+        yield peer_target("Fitting 24 logit costs", *_logit_for_nashopt())
 
 
 def main():

@@ -81,6 +81,16 @@ def test_in_a_continuum_only_what_is_unique_can_be_designed():
         mpfl.design(build, lambda x, _: jnp.sum(x[0] - 3) ** 2, 1.0)
 
 
+def test_it_does_not_end_where_a_player_can_do_better_far_away():
+    def build(tilt):
+        return alone(lambda own: (own**2 - 1) ** 2 + tilt * own, mpfl.Box(-2, 2))
+
+    # The minimum near 1 would reach 0.95 at a tilt of 0.37, but above 0 the one near −1 is lower.
+    found = mpfl.design(build, lambda x, _: (x[0][0] - 0.95) ** 2, -0.5, max_solves=12)
+    assert found.parameters <= 1e-6
+    assert mpfl.check_equilibrium(build(found.parameters), found.result).passed
+
+
 def test_a_spent_budget_is_said():
     found = mpfl.design(taxed, lost_revenue, 1.0, max_solves=2)
     assert (found.converged, found.solves) == (False, 2)

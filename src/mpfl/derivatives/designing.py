@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -19,11 +19,15 @@ from mpfl.errors import InputError, MpflError, NotDifferentiable
 from mpfl.game.blame import blaming
 from mpfl.game.game import Game
 from mpfl.game.roster import Roster
+from mpfl.local.hosted import Hosted, Work
+from mpfl.local.newton.work import NewtonWork
+from mpfl.methods import auto
 from mpfl.oracles.jax.kernels import kernel
 from mpfl.oracles.jax.program import Routine
 from mpfl.oracles.jax.tracing import trace
 from mpfl.research.reference import unless_interrupted
 from mpfl.rounds.result import NotConverged, Result
+from mpfl.server.newton.strategy import Newton
 from mpfl.solving import solve
 from mpfl.validation import require_count
 
@@ -98,6 +102,13 @@ class _Point(NamedTuple):
     derivative: Derivative
 
 
+class _Unsearched(Newton):
+    """Its check is local. The wide search of a loss that is not convex would be most of a design's time."""
+
+    def work(self, hosted: Hosted) -> Work:
+        return NewtonWork(hosted, searches=False)
+
+
 class _Stop(Exception):
     """Ends a run of the optimiser."""
 
@@ -119,10 +130,32 @@ class _Search:
 
     def run(self, start: np.ndarray) -> bool:
         """Returns whether the search came to rest within its solves."""
-        self.best = self._evaluate(np.clip(start, *self._bounds), None)
+        first = self.best = self._evaluate(np.clip(start, *self._bounds), None)
         width = np.diff(self._bounds, axis=0)[0]
         usual = np.abs(self.best.theta).mean() or 1.0
         self._range = np.where((width > 0) & (width < 1e3 * usual), width, np.abs(self.best.theta) + usual)
+        is_quadratic = first.derivative.linearised.players.conditions.model.losses.is_quadratic.all()
+        if is_quadratic or "method" in self._settings:
+            return self._iterate()
+
+        method, settings = auto(), self._settings
+        assert isinstance(method.server, Newton)
+        self._settings = settings | {"method": replace(method, server=_Unsearched(method.server.fallback))}
+        self._most -= 1
+        is_at_rest, found = self._iterate(), self.best
+        self._settings, self._most = settings, self._most + 1
+        if found is first:
+            return is_at_rest
+        with suppress(MpflError):
+            self.best = self._evaluate(found.theta, found.result)
+            x, confirmed = (each.derivative.linearised.x for each in (found, self.best))
+            if np.linalg.norm(confirmed - x) <= 1e-6 * np.linalg.norm(x):
+                return is_at_rest
+        # A player can do better far away, so the search begins again with the whole check at every step.
+        self.best = first if self.best is found or first.value < self.best.value else self.best
+        return self._iterate()
+
+    def _iterate(self) -> bool:
         reach = 1.0
         while self.solves < self._most:
             before, self._has_failed = self.best, False

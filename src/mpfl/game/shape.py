@@ -122,7 +122,8 @@ class Shape:
     def unravel_rows(self, rows: np.ndarray) -> list[PyTree]:
         """A strategy for each row, as views of it."""
         if jax.tree_util.treedef_is_leaf(self.structure) and self.shapes[0]:
-            return list(rows.reshape(len(rows), *self.shapes[0]))
+            stack = rows.reshape(len(rows), *self.shapes[0])
+            return list(stack if isinstance(stack, np.ndarray) else jax.numpy.unstack(stack))
         return list(map(self.unravel, rows))
 
     def fill(self, value: PyTree) -> np.ndarray:

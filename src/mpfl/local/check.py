@@ -50,6 +50,9 @@ def allowed_distance(tol: float) -> float:
 class Check:
     """For the hosted players. A solver that has their `problem` and `coupling` already can lend them."""
 
+    searches = True
+    """Whether a loss that is not proved convex is searched widely. A solve that another will confirm need not."""
+
     def __init__(self, hosted: Hosted, problem: Problem | None = None, coupling: Coupling | None = None) -> None:
         self._hosted, self._lent, self.coupling = hosted, problem, coupling or Coupling(hosted)
         self.sets = Sets(hosted) if problem is None else problem.sets
@@ -99,7 +102,8 @@ class Check:
                 best.offer(self._minimise(slight, nearest, local, is_far & np.isfinite(value)))
 
             is_searched, is_beaten = local.is_nonconvex, ~np.isfinite(value)
-            if not (is_proved := objective.is_quadratic & ~local.is_nonconvex & self._has_hessians).all():
+            is_proved = objective.is_quadratic & ~local.is_nonconvex & self._has_hessians
+            if self.searches and not is_proved.all():
                 search = self._search(objective, x, length, local, best, ~is_proved)
                 is_searched = is_searched | (search.is_nonconvex & ~is_proved)
                 is_excused = best.unexcused <= tol * search.spread + 1e-12 * np.abs(value)
