@@ -38,6 +38,7 @@ class _Local(NamedTuple):
     stiffness: np.ndarray
     terms: np.ndarray
     is_nonconvex: np.ndarray
+    on_concave_kink: np.ndarray
     blocks: np.ndarray
     downhill: np.ndarray
 
@@ -101,12 +102,14 @@ class Check:
                 slight = replace(objective, weight=_SLIGHT * local.stiffness, center=x)
                 best.offer(self._minimise(slight, nearest, local, is_far & np.isfinite(value)))
 
-            is_searched, is_beaten = local.is_nonconvex, ~np.isfinite(value)
+            is_searched, is_beaten = local.is_nonconvex & ~self._losses.is_kinked, ~np.isfinite(value)
             is_proved = objective.is_quadratic & ~local.is_nonconvex & self._has_hessians
             if self.searches and not is_proved.all():
                 search = self._search(objective, x, length, local, best, ~is_proved)
                 is_searched = is_searched | (search.is_nonconvex & ~is_proved)
-                is_excused = best.unexcused <= tol * search.spread + 1e-12 * np.abs(value)
+                # Where no force acts, an error in the point still leaves a gain of its square.
+                of_error = search.spread * np.minimum(10 * tol * size / owners.max(length), 0.1) ** 2
+                is_excused = best.unexcused <= of_error + 1e-13 * (np.abs(value) + owners.sum(local.terms * np.abs(x)))
                 is_beaten |= ~is_proved & ~is_excused & (is_searched | ~is_far)
                 is_beaten |= self._losses.is_analytic & owners.any(search.is_flat)  # its slope has only underflowed
             gains = np.where(np.isfinite(value) & ~owners.any(np.abs(best.x) > spg.RUNAWAY), value - best.value, np.inf)
@@ -140,12 +143,12 @@ class Check:
     def _survey(self, objective: OwnObjective, x: np.ndarray, length: np.ndarray, iterate: Iterate | None) -> _Local:
         problem, owners = self._problem, self._owners
         if self._has_hessians:
-            at = (iterate or begin(problem, objective, x))._replace(x=x, length=length)
+            at = (iterate or begin(problem, objective, x))._replace(x=x)
             here = Linearisation(problem, at, objective)
             if here.is_nonconvex.any():
                 here.factorise(_SLIGHT * here.stiffness, convexify=True)
             downhill = here.descent if here.is_nonconvex.any() else 0 * x
-            return _Local(here.stiffness, here.terms, here.is_nonconvex, here.curvature.block, downhill)
+            return _Local(here.stiffness, here.terms, here.is_nonconvex, here.on_concave_kink, here.curvature.block, downhill)
 
         # Without second derivatives, a small move of the own strategy and one of the others' show the sizes.
         gradient = objective.evaluate(x)[1]
@@ -157,7 +160,7 @@ class Check:
         stiffness = np.where(owners.spread(self.sets.has_projection), 0.0, terms / length)
         stiffness = stiffness + owners.spread(owners.mean(terms / length) * np.where(self.sets.has_projection, 1, 1e-3))
         return _Local(
-            np.where(stiffness > 0, stiffness, 1.0), terms, np.zeros(owners.players, bool), owners.index, 0 * x
+            np.where(stiffness > 0, stiffness, 1.0), terms, *np.zeros((2, owners.players), bool), owners.index, 0 * x
         )
 
     def _minimise(
@@ -205,8 +208,13 @@ class Check:
             return randomness.uniform(owners.spread(own) + places.astype(np.uint64) * np.uint64(0x632BE59BD9B4E019), ())
 
         evaluations = _WORK / self._losses.work
-        search = Search(best, sets, lambda y: project(sets, y, fallback=x), x, length, streams, evaluations, *local[3:])
-        players = players & (search.is_nonconvex | local.is_nonconvex)
+        search = Search(best, sets, lambda y: project(sets, y, fallback=x), x, length, streams, evaluations, *local[-2:])
+        # A point on a concave kink can look stationary from one side, so it is tried from both.
+        if (on_kink := players & local.on_concave_kink).any():
+            for side in (1e-3, -1e-3):
+                start = project(sets, x + side * length * scatter(len(x)), fallback=x)
+                best.offer(self._minimise(objective, start, local, on_kink))
+        players = players & (search.is_nonconvex | (local.is_nonconvex & ~self._losses.is_kinked))
         affordable = len(search.starts) + 1 if self._has_hessians else int(evaluations // 100)
         for start in [best.x, *search.starts][:affordable]:
             if (moving := players & owners.any(start != x)).any():

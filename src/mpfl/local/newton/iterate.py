@@ -26,7 +26,7 @@ class Iterate(NamedTuple):
     dual: np.ndarray
     weight: np.ndarray
     is_idle: np.ndarray
-    """Whether a pair is left out: a bound of a player who `is_projected`."""
+    """Whether a pair is left out: a bound of a player who `is_projected`, or a kink that is not convex."""
     equal: np.ndarray
     """The multipliers of the equalities."""
     length: np.ndarray
@@ -85,7 +85,7 @@ class Problem:
 
     def smoothing(self, iterate: Iterate) -> Smoothing:
         share, slack = iterate.dual[self.pieces], iterate.slack[self.pieces]
-        return Smoothing(share, slack, share / slack, 0 * share, share < 0)
+        return Smoothing(share, slack, share / slack, 0 * share, iterate.is_idle[self.pieces])
 
     def gap(self, iterate: Iterate) -> tuple[np.ndarray, np.ndarray]:
         """For each player, the sum of s·y/weight over its pairs under the barrier, and their number."""
@@ -155,6 +155,7 @@ class Problem:
             2 * closeness**2 * iterate.energy[self.losses.piece_owners] / (found.weights * kinks.spread(kinks.counts))
         )
         width = np.where(found.weights > 0, np.clip(natural, width / 100, 1000 * width), width)
+        iterate.is_idle[self.pieces] = ~(found.weights > 0)  # a minimum lies on no other kink
         for _ in range(_MOST_NARROWINGS):
             slack = iterate.slack[self.pieces] = behind + width / 2
             product = iterate.weight[self.pieces] = 1 / kinks.spread(kinks.sum(1 / slack))
@@ -163,6 +164,7 @@ class Problem:
             if not (is_undefined := self.owners.any(~np.isfinite(found.gradient))).any():
                 break
             width = np.where(is_undefined[self.losses.piece_owners], width / 10, width)
+        iterate.weight[iterate.is_idle] = 0.0
         return iterate
 
     def _scales(

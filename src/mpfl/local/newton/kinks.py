@@ -12,6 +12,7 @@ import numpy as np
 from mpfl.local.newton.iterate import Iterate, Problem, scatter
 from mpfl.oracles.jax.second_order import Smoothed
 
+_TIE = 1e-5
 _SOFTNESS = 1e-7
 """δ, relative to the terms that make up the pieces."""
 
@@ -28,12 +29,20 @@ class SmoothedKinks:
         self.gradient = found.gradient
 
         terms = np.abs(self._mean(found.pieces)) + kinks.spread(kinks.max(np.abs(found.pieces_change)))
+        self._found, self._terms = found, terms
         self.smoothing = self.smoothing._replace(give=1 / (slack / share + _SOFTNESS * np.nan_to_num(terms)))
         self.excess = excess = np.nan_to_num(found.pieces + slack - self._mean(found.pieces + slack))
         """e."""
-        misjudged = np.abs(found.weights) * kinks.spread(kinks.sum(share * (slack + np.abs(excess))))
+        misjudged = np.abs(found.weights) * ~self.smoothing.exact * kinks.spread(kinks.sum(share * (slack + np.abs(excess))))
         self.gap = np.bincount(self._losses.piece_owners, misjudged, problem.owners.players)
         """For each player, by how much the smoothing may misjudge its loss."""
+
+    def on_concave_kink(self) -> np.ndarray:
+        """For each player, whether one of its concave kinks has two pieces that are all but equal."""
+        kinks, pieces = self._kinks, self._found.pieces
+        is_level = kinks.spread(np.maximum.reduceat(pieces, kinks.starts)) - pieces <= _TIE * self._terms
+        is_tied = kinks.spread(kinks.sum(is_level) > 1) & (self._found.weights < 0)
+        return np.bincount(self._losses.piece_owners, is_tied, self._losses.owners.players) > 0
 
     def force(self, products: np.ndarray | None) -> np.ndarray:
         """How the gradient changes in a step to a zero barrier that moves nothing else, or what `products` add."""
@@ -50,12 +59,12 @@ class SmoothedKinks:
 
     def _solve(self, pull: np.ndarray, rise: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """ds, dθ and the change of the value, where ds + (s/θ)·dθ = `pull` and the pieces `rise`."""
-        kinks, (share, slack, give, *_) = self._kinks, self.smoothing
+        kinks, (share, slack, give, _, exact) = self._kinks, self.smoothing
         level = self._mean(rise + pull)
         shares = give * (rise + pull - level)
         # The stiffest piece's share is what the others leave, which is more exact than its own equation.
         shares -= give * kinks.spread(kinks.sum(shares) / kinks.sum(give))
-        return pull - slack / share * shares, shares, level - kinks.spread(kinks.mean(pull * share))
+        return pull - slack / share * shares, shares, (level - kinks.spread(kinks.mean(pull * share))) * ~exact
 
     def _mean(self, values: np.ndarray) -> np.ndarray:
         """Of each kink's pieces, weighted by their give."""

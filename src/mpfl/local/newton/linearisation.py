@@ -134,6 +134,11 @@ class Linearisation:
         falls = self.curvature.least * np.where(self._analysis.diagonal > 0, self._analysis.diagonal, np.inf)
         return self.problem.owners.any((falls < -REGULARISATION * self.stiffness) & ~self.problem.is_fixed)
 
+    @property
+    def on_concave_kink(self) -> np.ndarray:
+        """For each player."""
+        return np.zeros(self.problem.owners.players, bool) if self._kinks is None else self._kinks.on_concave_kink()
+
     @cached_property
     def is_singular(self) -> np.ndarray:
         """For each player, whether K alone may not determine its step."""
