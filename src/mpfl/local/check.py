@@ -148,7 +148,9 @@ class Check:
             if here.is_nonconvex.any():
                 here.factorise(_SLIGHT * here.stiffness, convexify=True)
             downhill = here.descent if here.is_nonconvex.any() else 0 * x
-            return _Local(here.stiffness, here.terms, here.is_nonconvex, here.on_concave_kink, here.curvature.block, downhill)
+            return _Local(
+                here.stiffness, here.terms, here.is_nonconvex, here.on_concave_kink, here.curvature.block, downhill
+            )
 
         # Without second derivatives, a small move of the own strategy and one of the others' show the sizes.
         gradient = objective.evaluate(x)[1]
@@ -208,7 +210,9 @@ class Check:
             return randomness.uniform(owners.spread(own) + places.astype(np.uint64) * np.uint64(0x632BE59BD9B4E019), ())
 
         evaluations = _WORK / self._losses.work
-        search = Search(best, sets, lambda y: project(sets, y, fallback=x), x, length, streams, evaluations, *local[-2:])
+        search = Search(
+            best, sets, lambda y: project(sets, y, fallback=x), x, length, streams, evaluations, *local[-2:]
+        )
         # A point on a concave kink can look stationary from one side, so it is tried from both.
         if (on_kink := players & local.on_concave_kink).any():
             for side in (1e-3, -1e-3):

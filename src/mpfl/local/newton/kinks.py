@@ -33,7 +33,9 @@ class SmoothedKinks:
         self.smoothing = self.smoothing._replace(give=1 / (slack / share + _SOFTNESS * np.nan_to_num(terms)))
         self.excess = excess = np.nan_to_num(found.pieces + slack - self._mean(found.pieces + slack))
         """e."""
-        misjudged = np.abs(found.weights) * ~self.smoothing.exact * kinks.spread(kinks.sum(share * (slack + np.abs(excess))))
+        misjudged = (
+            np.abs(found.weights) * ~self.smoothing.exact * kinks.spread(kinks.sum(share * (slack + np.abs(excess))))
+        )
         self.gap = np.bincount(self._losses.piece_owners, misjudged, problem.owners.players)
         """For each player, by how much the smoothing may misjudge its loss."""
 

@@ -80,6 +80,8 @@ class NewtonWork(Work):
 
         match orders.action:
             case Action.APPROACH | Action.START:
+                if state.iterate is not None and len(state.affine):
+                    state.length = np.clip(np.abs(state.affine), state.iterate.length, 1e6 * state.iterate.length)
                 state.iterate = state.accepted = None
             case Action.STEP:
                 self._step(announcement["move"], announcement.get("affine"), numbers)

@@ -19,6 +19,7 @@ from mpfl.status import Status
 _COARSE_CONDITION = 1e3
 """Up to this, a constant matrix in float32 still gains four digits a round."""
 _MOST_FIRST_TRIES = 3
+_BLOCKED = 0.5
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +31,11 @@ def iterate(context: Context, state: State, received: Values) -> Announcement:
     state.seen = state.point[:observed] + surplus if context.is_summed else received["seen"]
     if state.action is Action.STEP and (ending := verdict.judge(context, state, report, counts, received)):
         return ending
+    is_second = state.action is Action.STEP and not Numbers(*state.numbers).size
+    if is_second and not state.is_rescaled and report.steps < _BLOCKED * len(context.roster):
+        # The start's lengths were too short, and the step that was blocked shows by how much.
+        state.is_rescaled = True
+        return context.start(state, Action.START)
     if refusal := _refuse(context, state, counts, received):
         return refusal
 
