@@ -3,6 +3,7 @@
 The PEARL methods are those of Balani, Yoon and Loizou, "Compressed Per-Player Local Methods for Multiplayer Federated
 Learning: Exact Convergence via Increment Sharing" (arXiv:2611.08686). In each, `step_size` is a number, a schedule of
 the global step or, where Theorem 4.3 applies, `"theory"`; `local_steps` is τ; `batch_size=None` is the full gradient.
+`downlink` compresses an aggregate on its way down too, which is our addition.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ from mpfl.local.estimators import SGD, SVRG
 from mpfl.local.first_order.responses import ProximalResponse
 from mpfl.local.gradient_steps import GradientSteps, StepSize
 from mpfl.local.training import LocalTraining
-from mpfl.messages.compressors import Uncompressed
+from mpfl.messages.compressors import Compressor, Uncompressed
 from mpfl.rounds.method import Compressors, Method
 from mpfl.server.first_order.anderson import Anderson
 from mpfl.server.newton.strategy import Newton
@@ -41,6 +42,7 @@ def train(
     participation: float = 1.0,
     patience: int | None = 10,
     monitor: str | None = None,
+    maximize: bool | None = None,
     quorum: int | None = None,
     grace: float = 30.0,
 ) -> Method:
@@ -60,11 +62,15 @@ def train(
         participation: The share of the learners, drawn anew in each round, who take part in it.
         patience: End when no score on validation data has improved for this many rounds. `None` never does.
         monitor: The one score to watch for that: `"validation_loss"` or a metric's name.
+        maximize: Whether higher is better in it. By default it is, unless its name holds `loss`, `err`, `mse`, `mae`,
+            `nll` or `perplexity`.
         quorum: In a federation, go on without the late or absent once this many learners are ready. By default, wait.
         grace: How many seconds the rest are then given.
     """
     local = LocalTraining(optimizer, learning_rate, local_steps, batch_size)
-    return Method(None, server=Train(local, compression, participation, patience, monitor, quorum, grace), name="train")
+    return Method(
+        None, server=Train(local, compression, participation, patience, monitor, maximize, quorum, grace), name="train"
+    )
 
 
 def pearl_sgd(step_size: StepSize, local_steps: int, batch_size: int | None = None) -> Method:
@@ -81,17 +87,29 @@ def pearl_svrg(step_size: StepSize, local_steps: int, batch_size: int | None = N
 
 
 def c_pearl_sgd(
-    step_size: StepSize, local_steps: int, batch_size: int | None = None, compressor: Compressors | None = None
+    step_size: StepSize,
+    local_steps: int,
+    batch_size: int | None = None,
+    compressor: Compressors | None = None,
+    *,
+    downlink: Compressor | None = None,
 ) -> Method:
     """C-PEARL-SGD: PEARL-SGD with compressed increments. The neighbourhood grows; with full gradients there is none."""
-    return Method(GradientSteps(SGD(), step_size, local_steps, batch_size), _required(compressor), name="c-pearl-sgd")
+    local = GradientSteps(SGD(), step_size, local_steps, batch_size)
+    return Method(local, _required(compressor), name="c-pearl-sgd", downlink=downlink)
 
 
 def c_pearl_svrg(
-    step_size: StepSize, local_steps: int, batch_size: int | None = None, compressor: Compressors | None = None
+    step_size: StepSize,
+    local_steps: int,
+    batch_size: int | None = None,
+    compressor: Compressors | None = None,
+    *,
+    downlink: Compressor | None = None,
 ) -> Method:
     """C-PEARL-SVRG: PEARL-SVRG with compressed increments. It still converges linearly to the equilibrium itself."""
-    return Method(GradientSteps(SVRG(), step_size, local_steps, batch_size), _required(compressor), name="c-pearl-svrg")
+    local = GradientSteps(SVRG(), step_size, local_steps, batch_size)
+    return Method(local, _required(compressor), name="c-pearl-svrg", downlink=downlink)
 
 
 def strategy_pearl_sgd(

@@ -23,7 +23,8 @@ class Purpose(IntEnum):
     TABLE = 3
     PROBES = 4
     CHECK = 5
-    PARTICIPANTS = 9
+    PARTICIPANTS = 6
+    DOWNLINK = 7
 
 
 def _mix(word: Array) -> Array:

@@ -62,12 +62,13 @@ def draw_chart(chart: Chart) -> bytes:
 
 
 def draw_convergence(history: dict[str, np.ndarray], along: str) -> bytes:
-    """The residual, and the error where there was a reference, by `round` or by `bits`."""
+    """The residual, and the error where there was a reference, by `round` or by `bits`. For learners, the losses."""
     kept = np.unique(np.linspace(0, len(history["round"]) - 1, _MAX_POINTS).astype(int))
 
     def draw(axes: Axes) -> dict[str, Any]:
         drawn: dict[str, Any] = {}
-        for name in [name for name in ("residual", "error") if name in history]:
+        names = ("loss", "validation_loss") if "loss" in history else ("residual", "error")
+        for name in [name for name in names if name in history]:
             values = history[name][kept]
             digits = np.log10(np.where((values > 0) & np.isfinite(values), values, np.nan))
             [drawn[name]] = axes.plot(

@@ -85,6 +85,8 @@ def verdict(result: Result) -> str:
     """The status as a heading."""
     if result.converged:
         return "Equilibrium found"
+    if result.settings.get("method", {}).get("name") == "train":
+        return "Trained" if succeeded(result) else "Training ended early"
     return "Budget run, with no tolerance to meet" if succeeded(result) else "Not an equilibrium"
 
 
@@ -101,7 +103,7 @@ def traffic(result: Result) -> dict[str, str]:
         "Sent up": data_size(result.bits_up),
         "Sent down": data_size(result.bits_down),
         "Sample gradients": shown(result.oracle_calls),
-    }
+    } | ({"Privacy spent": "ε = {:.3g}, δ = {:g}".format(*max(result.privacy.values()))} if result.privacy else {})
 
 
 def gains_sheet(result: Result) -> Sheet | None:

@@ -56,7 +56,7 @@ _MOST_POINTS = 4096
 def convergence(
     runs: Runs,
     x: str = "round",
-    y: str = "error",
+    y: str | None = None,
     *,
     ax: Axes | None = None,
     bounds: Guarantee | Mapping[Curve, Guarantee] | None = None,
@@ -70,16 +70,17 @@ def convergence(
     Args:
         runs: A sweep, whose best step sizes are drawn; curves; results; or a dict of either by name.
         x: `"round"`, `"bits"` or `"oracle_calls"`.
-        y: `"error"` or `"residual"`.
+        y: `"error"`, `"residual"`, or for learners `"loss"` or a metric. By default the error, or a sweep's metric.
         ax: The axes to draw on.
         bounds: Guarantees to draw as thin lines: `sweep.guarantees(game)`, or one guarantee for a single curve.
         log_x: Whether the x axis is logarithmic too.
         legend: Whether to add a legend.
     """
-    for axis, given, choices in ("x", x, COSTS), ("y", y, READINGS):
+    curves, y = _curves(runs), y or _default_reading(runs)
+    readings = dict.fromkeys([*READINGS, *(name for name in curves[0].columns if name not in COSTS)])
+    for axis, given, choices in ("x", x, COSTS), ("y", y, readings):
         if given not in choices:
             raise InputError(f"{axis} is one of {', '.join(choices)}, not {given!r}")
-    curves = _curves(runs)
     if isinstance(bounds, Guarantee):
         if len(curves) != 1:
             raise InputError("one guarantee bounds one curve: for a sweep, pass sweep.guarantees(game)")
@@ -93,8 +94,11 @@ def convergence(
 
     ax = ax or _new_axes()[0]
     floor, means = FLOOR if y == "error" else FLOOR**0.5, [mean for _, mean, *_ in drawn]
-    _scale_height(ax, np.concatenate(means), max(mean[0] for mean in means), floor)
-    ax.set(xscale="log" if log_x else "linear", xlabel=_AXES[x], ylabel=_AXES[y])
+    if is_metric := "loss" in curves[0].columns:
+        floor = -np.inf
+    else:
+        _scale_height(ax, np.concatenate(means), max(mean[0] for mean in means), floor)
+    ax.set(xscale="log" if log_x else "linear", xlabel=_AXES[x], ylabel=_label(y) if is_metric else _AXES[y])
     styles = _styles([(curve.name, curve.local_steps) for curve in curves])
     for place, (curve, style, columns) in enumerate(zip(curves, styles, drawn, strict=True)):
         # A curve that has left the plot for good must not stretch the x axis.
@@ -116,9 +120,9 @@ def convergence(
     return _finish(ax, legend)
 
 
-def panels(runs: Runs, y: str = "error", *, axes: Sequence[Axes] | None = None, **settings: Any) -> Sequence[Axes]:
+def panels(runs: Runs, y: str | None = None, *, axes: Sequence[Axes] | None = None, **settings: Any) -> Sequence[Axes]:
     """`convergence` by rounds, bits and oracle calls, side by side, with one legend. It takes the same settings."""
-    curves = _curves(runs)
+    curves, y = _curves(runs), y or _default_reading(runs)
     axes = _new_axes(len(COSTS)) if axes is None else axes
     if len(axes) != len(COSTS):
         raise InputError(f"panels draws on {len(COSTS)} axes, not {len(axes)}")
@@ -137,11 +141,14 @@ def step_sizes(sweep: Sweep, *, ax: Axes | None = None) -> Axes:
     table = sweep.table.dropna(subset=["step_size"])
     if table.empty:
         raise InputError("no method of this sweep has a step size")
-    methods = dict(iter(table.groupby(["method", "local_steps"], sort=False)))
+    groups = table.groupby(["method", "local_steps"], sort=False, dropna=False)
+    methods = {(name, int(tau) if isinstance(tau, int | np.integer) else None): runs for (name, tau), runs in groups}
     ax = ax or _new_axes()[0]
-    errors = [runs.groupby("step_size")["error"].mean().clip(lower=FLOOR) for runs in methods.values()]
-    _scale_height(ax, np.concatenate(errors), 1.0, FLOOR / 10)
-    ax.set(xscale="log", xlabel="Step size", ylabel="Final error")
+    errors = [runs.groupby("step_size")[sweep.metric].mean() for runs in methods.values()]
+    if "residual" in table:
+        errors = [each.clip(lower=FLOOR) for each in errors]
+        _scale_height(ax, np.concatenate(errors), 1.0, FLOOR / 10)
+    ax.set(xscale="log", xlabel="Step size", ylabel=_label(f"final {sweep.metric}"))
     for error, style in zip(errors, _styles(list(methods)), strict=True):
         ax.plot(error.index, error, **style)
     return _finish(ax, legend=True)
@@ -169,6 +176,15 @@ def save(
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"pdf.fonttype": 3 if draft else 42}), atomic_write(path) as file:
         figure.savefig(file, format=kind, dpi=dpi)
+
+
+def _default_reading(runs: Runs) -> str:
+    return runs.metric if isinstance(runs, Sweep) else "error"
+
+
+def _label(name: str) -> str:
+    text = printable(name).replace("_", " ").replace("$", r"\$")
+    return text[:1].upper() + text[1:]
 
 
 def _curves(runs: Runs) -> list[Curve]:

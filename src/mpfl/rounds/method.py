@@ -15,6 +15,7 @@ from mpfl.messages.codec import channel_of
 from mpfl.messages.compressors import Compressor, RandK, Uncompressed
 from mpfl.messages.message import Summed
 from mpfl.messages.transform import Transform
+from mpfl.server.downlink import CompressingRelay, CompressingSummedRelay
 from mpfl.server.first_order.anderson import Anderson
 from mpfl.server.newton.strategy import Newton
 from mpfl.server.relay import Relay
@@ -36,6 +37,7 @@ class Method(Part):
         shares_strategy: Send the new strategy itself, and not the increment.
         name: What results and plots call it.
         transforms: What happens, in this order, to every value before it leaves its player.
+        downlink: How a server that only relays encodes the change in an aggregate. By default it is float32.
     """
 
     local: Any
@@ -44,6 +46,7 @@ class Method(Part):
     shares_strategy: bool = False
     name: str = eqx.field(default="custom", static=True)
     transforms: Sequence[Transform] = ()
+    downlink: Compressor | None = None
 
     def __check_init__(self) -> None:
         for compressor in self._compressors():
@@ -53,6 +56,8 @@ class Method(Part):
             raise InputError(f"the server must be None or a ServerStrategy such as Anderson(), not {self.server!r}")
         if not isinstance(self.transforms, Sequence) or not all(isinstance(t, Transform) for t in self.transforms):
             raise InputError(f"transforms must be a list of Transforms, not {self.transforms!r}")
+        if self.downlink is not None and not (isinstance(self.downlink, Compressor) and self.server is None):
+            raise InputError("downlink takes a Compressor such as Quantize(4), and is for the paper's methods alone")
         if self.server is not None and self.shares_strategy:
             raise InputError("a method that sends strategies, and not increments, cannot be accelerated")
 
@@ -60,7 +65,8 @@ class Method(Part):
     def traceable(self) -> bool:
         """Whether whole rounds can run inside a compiled loop."""
         parts = self.local, *self._compressors()
-        return self.server is None and not self.transforms and all(each.traceable for each in parts)
+        plain = self.server is None and self.downlink is None and not self.transforms
+        return plain and all(each.traceable for each in parts)
 
     @property
     def wants_theory_step(self) -> bool:
@@ -72,7 +78,11 @@ class Method(Part):
         strategy = self.server
         if strategy is None:
             channel = channel_of(roster, self.compressors_for(roster), np.arange(len(roster)))
-            strategy = (SummedRelay if masked else Relay)(channel, self.shares_strategy)
+            if self.downlink is None:
+                strategy = (SummedRelay if masked else Relay)(channel, self.shares_strategy)
+            else:
+                kind = CompressingSummedRelay if masked else CompressingRelay
+                strategy = kind(channel, self.shares_strategy, self.downlink, roster)
         elif isinstance(strategy, Anderson) and any(each != Uncompressed() for each in self._compressors()):
             strategy = strategy.with_compression()
         elif isinstance(strategy, Newton) and Separable.suits(roster):
@@ -108,7 +118,7 @@ class Method(Part):
 
     def describe(self) -> dict[str, Any]:
         """The name and every setting, as JSON values."""
-        unsaid = ("kind",) if self.transforms else ("kind", "transforms")
+        unsaid = ["kind", *(name for name in ("transforms", "downlink") if not getattr(self, name))]
         return {key: value for key, value in _describe(self).items() if key not in unsaid}
 
     def _compressors(self) -> list[Any]:

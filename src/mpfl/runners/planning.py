@@ -85,7 +85,7 @@ def plan(
 
 def settled(roster: Roster, method: Method | None) -> Method:
     """The method, or the default one, with nothing left to be worked out from the players' data."""
-    if method is None:
+    if method is None or (roster.trains and getattr(method, "name", None) == "auto"):
         return train() if roster.trains else auto()
     if not isinstance(method, Method):
         raise InputError(f"the method must be one such as mpfl.auto() or mpfl.pearl_svrg(...), not {method!r}")

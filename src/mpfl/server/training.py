@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,8 +21,13 @@ from mpfl.server.strategy import ServerStrategy, Setting
 from mpfl.status import Status
 from mpfl.validation import MOST_BATCH, MOST_LOCAL_STEPS, MOST_SECONDS, require_count, require_positive
 
-_RESERVED = {"round", "bits", "bits_up", "bits_down", "oracle_calls", "residual", "error", "squared_distance", "loss"}
+_RESERVED = {"round", "bits", "bits_up", "bits_down", "oracle_calls", "residual", "squared_distance", "loss"}
 _MOST_EXTRAPOLATION = 0.6
+
+
+def is_maximised(metric: str, said: bool | None = None) -> bool:
+    """Whether higher is better: as the user has `said`, or else unless the name is that of a loss."""
+    return said if said is not None else not re.search("loss|err|mse|mae|nll|perplexity", metric, re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Train(ServerStrategy):
     participation: float = 1.0
     patience: int | None = 10
     monitor: str | None = None
+    maximize: bool | None = None
     quorum: int | None = None
     grace: float = 30.0
 
@@ -58,6 +65,8 @@ class Train(ServerStrategy):
             require_count("quorum", self.quorum, least=2)
         if isinstance(local.optimizer, str | list):  # as another party has described it
             raise InputError(f"the optimizer must be one of Optax or of PyTorch, not {local.optimizer!r:.60}")
+        if self.maximize is not None and self.monitor is None:
+            raise InputError("maximize is said of one score: name it with monitor")
         if local.learning_rate is not None and local.optimizer is not None:
             raise InputError("learning_rate is that of the default optimiser: give yours its own")
 
@@ -122,7 +131,8 @@ class Train(ServerStrategy):
             "mean_squares": np.zeros(exchange.count),
             "missed": np.zeros((0, 2), np.int64),
             "scores": np.full(1 + len(names), np.nan),
-            "records": np.full((5, len(names)), np.nan),
+            "records": np.full(len(names), -np.inf),
+            "improved": np.array(0),
         }
         plan = np.array([setting.max_rounds, same_start], np.int64)
         first = {"plan": plan, "names": np.frombuffer(json.dumps(names).encode(), np.uint8)}
@@ -173,17 +183,10 @@ class Train(ServerStrategy):
         return {"missed": missed}
 
     def terminate(self, state: Values) -> Status | None:
-        """Completed, once no watched score has set a record for `patience` turns of each learner.
-
-        A metric is better in the direction in which it has moved furthest since the first round.
-        """
-        if self.patience is None or not self._names:
+        """Completed, once no watched score has set a record for `patience` turns of each learner."""
+        if self.patience is None or not np.isfinite(state["records"]).any():
             return None
-        first, lowest, highest, when_lowest, when_highest = state["records"]
-        rises = (highest - first > first - lowest) & [not name.endswith("loss") for name in self._names]
-        watched = [self.monitor in (None, name) for name in self._names]
-        latest = np.fmax.reduce(np.where(rises, when_highest, when_lowest)[watched])
-        return Status.COMPLETED if state["round"] - latest >= self.patience / self.participation else None
+        return Status.COMPLETED if state["round"] - state["improved"] >= self.patience / self.participation else None
 
     def readings(self, state: Values) -> dict[str, float]:
         return dict(zip(["loss", *self._names], state["scores"].tolist(), strict=True))
@@ -251,13 +254,11 @@ class Train(ServerStrategy):
 
     def _score(self, state: Values, sums: np.ndarray) -> None:
         state["scores"] = np.concatenate([sums[1:2] / (sums[0] or np.nan), sums[3:] / (sums[2] or np.nan)])
-        scores, round = state["scores"][1:], state["round"] + 1
-        first, lowest, highest, when_lowest, when_highest = state["records"]
-        lower, higher = ~(scores >= lowest) & ~np.isnan(scores), ~(scores <= highest) & ~np.isnan(scores)
-        extremes = np.where(np.isnan(first), scores, first), np.fmin(lowest, scores), np.fmax(highest, scores)
-        state["records"] = np.stack(
-            [*extremes, np.where(lower, round, when_lowest), np.where(higher, round, when_highest)]
-        )
+        watched = [self.monitor in (None, name) for name in self._names]
+        signs = [1 if is_maximised(name, self.maximize) else -1 for name in self._names]
+        merits = np.where(watched, signs * state["scores"][1:], np.nan)
+        if (merits > state["records"]).any():
+            state["records"], state["improved"] = np.fmax(state["records"], merits), state["round"] + 1
 
     def _seen(self, state: Values, number: int, player: int) -> np.ndarray:
         """What a player's view of one slice should be."""

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl.game.learner import Learner, Privacy
 from mpfl.game.player import Player
-from mpfl.games.personalized.sites import Samples, Task
+from mpfl.games.personalized.sites import RangedSamples, Samples, Task
 
 
 def linear_loss(weights: Any, others: Any, sample: Any, ridge: Any, coupling: Any) -> Any:
@@ -31,3 +32,14 @@ def site(name: str, samples: Samples, task: Task, ridge: float, coupling: float)
     return Player(
         loss, np.zeros(samples.features.shape[1] + 1), data, {"ridge": ridge, "coupling": coupling}, name=name
     )
+
+
+def private_site(name: str, samples: RangedSamples, ridge: float, coupling: float, privacy: Privacy) -> Learner:
+    """The same player, trained by DP-SGD."""
+    one = logistic_loss if samples.task == "logistic" else linear_loss
+
+    def loss(weights: Any, others: Any, batch: Any) -> Any:
+        return jax.vmap(lambda sample: one(weights, others, sample, ridge, coupling))(batch).mean()
+
+    data = {"features": samples.design(), "target": samples.response()}
+    return Learner(loss, np.zeros(samples.features.shape[1] + 1), data, privacy=privacy, name=name)

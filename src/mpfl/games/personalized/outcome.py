@@ -49,7 +49,7 @@ class Study:
     def _scores(self, name: str, model: np.ndarray) -> dict[str, float]:
         from mpfl.games.personalized.scores import fit_alone, scores
 
-        training, held_out = self.training[name], self.held_out[name]
+        held_out, training = self.held_out[name], Samples(self.training[name].features, self.training[name].target)
         alone = scores(training.in_own_units(fit_alone(training, self.task, self.ridge)), held_out, self.task)
         row: dict[str, float] = {"rows": len(held_out.target)}
         for key, score in scores(model, held_out, self.task).items():

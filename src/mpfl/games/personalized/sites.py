@@ -54,3 +54,44 @@ class Samples:
         # Rounding must not make a feature that has one value vary.
         means = np.clip(means, *(np.nan_to_num(end.reduce(known.features)) for end in (np.fmin, np.fmax)))
         return Samples(np.where(np.isnan(self.features), means, self.features), self.target)
+
+
+@dataclass(frozen=True)
+class RangedSamples(Samples):
+    """Samples on a public scale, so that nothing but the training sees their values.
+
+    `ranges` has the lower and the upper end for each feature, and last for the target. They become −1 and 1.
+    """
+
+    ranges: np.ndarray
+    task: Task
+
+    @staticmethod
+    def of(samples: Samples, ranges: np.ndarray, task: Task) -> "RangedSamples":
+        """With each missing feature at the middle of its range."""
+        features = np.where(np.isnan(samples.features), ranges[:-1].mean(axis=1), samples.features)
+        return RangedSamples(features, samples.target, ranges, task)
+
+    @cached_property
+    def constant(self) -> np.ndarray:
+        return np.zeros(self.features.shape[1], bool)
+
+    @cached_property
+    def standard(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.ranges[:-1].mean(axis=1), np.ptp(self.ranges[:-1], axis=1) / 2
+
+    def design(self) -> np.ndarray:
+        return super().design().clip(-1, 1)
+
+    def response(self) -> np.ndarray:
+        """The target as it is trained on."""
+        centre, scale = self._target_scale
+        return ((self.target - centre) / scale).clip(-1, 1)
+
+    def in_own_units(self, weights: np.ndarray) -> np.ndarray:
+        centre, scale = self._target_scale
+        return super().in_own_units(np.append(scale * weights[:-1], scale * weights[-1] + centre))
+
+    @property
+    def _target_scale(self) -> tuple[float, float]:
+        return (0.0, 1.0) if self.task == "logistic" else (self.ranges[-1].mean(), np.ptp(self.ranges[-1]) / 2)

@@ -38,7 +38,9 @@ class Curve:
     @staticmethod
     def of_results(results: Sequence[Result], name: str | None = None) -> "Curve":
         method = results[0].settings["method"]
-        local_steps, step_size = (method["local"].get(setting) for setting in ("local_steps", "step_size"))
+        local = method["local"] or method["server"]["local"]
+        local_steps, step_size = local.get("local_steps"), local.get("step_size", local.get("learning_rate"))
+        local_steps = local_steps if isinstance(local_steps, int) else None
         histories = [result.history for result in results]
         return Curve.of(
             name or method["name"], histories, local_steps, step_size if isinstance(step_size, float) else None

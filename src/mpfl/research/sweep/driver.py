@@ -42,6 +42,8 @@ def sweep(
     max_rounds: int | None = None,
     max_bits: float | None = None,
     reference: Result | Sequence[PyTree] | None = None,
+    metric: str | None = None,
+    maximize: bool | None = None,
     thin: bool = True,
     runner: str = "local",
     workers: int = 1,
@@ -62,6 +64,9 @@ def sweep(
         max_rounds: The budget of rounds for each run.
         max_bits: The budget of bits for each run, up and down together. Give at least one of the two.
         reference: The equilibrium that errors are measured from. By default it is found.
+        metric: For learners, the column of the history that picks the best run: by default `validation_loss`, or
+            else `loss`. Their step sizes are `train`'s `learning_rate`, and their runs are not kept in a checkpoint.
+        maximize: Whether higher is better in it, as in `train`.
         thin: Record every round up to 256 and then 128 for each doubling. Otherwise, every round.
         runner: `"local"`, or `"ray"` to spread whole runs over a cluster.
         workers: How many runs the local runner takes at a time, in threads.
@@ -83,13 +88,17 @@ def sweep(
     settings = list_settings(methods, step_sizes, local_steps, len(seeds))
     store = None if checkpoint is None else Store(Path(checkpoint))
 
-    try:
-        reference = equilibrium(game) if reference is None else reference
-    except NoEquilibrium as error:
-        raise InputError(f"{error}. To measure errors from a point that you know, give one as the reference") from None
-    reference = strategies_of(reference, game.roster, "to measure from")
-    settings = resolve(settings, game, reference)
+    if game.roster.trains:
+        if reference is not None or store is not None:
+            raise InputError("a sweep of learners takes no reference and no checkpoint: it compares runs by a metric")
+        metric = _measured(game, metric)
+    elif metric is not None:
+        raise InputError("metric is for learners: other games' runs are compared by their error")
+    else:
+        reference = _reference(game, reference)
+        settings = resolve(settings, game, reference)
     budget = None if max_rounds is None else int(max_rounds), None if max_bits is None else int(max_bits)
+    assert not isinstance(reference, Result)
     terms = Terms(game, reference, *budget, thin, Rerunner() if runner == "local" else "local")
     for setting in list({each.name: each for each in settings}.values())[1:]:
         run_trial(terms._replace(max_rounds=0), (setting.method, 0))  # so that a later method's fault shows now
@@ -114,7 +123,27 @@ def sweep(
                 bar.advance(task)
 
     outcomes = (done[place] for place in range(len(trials)))
-    return Sweep([Series(setting, {seed: next(outcomes) for seed in seeds}) for setting in settings], resumed)
+    series = [Series(setting, {seed: next(outcomes) for seed in seeds}, metric) for setting in settings]
+    return Sweep(series, resumed, maximize)
+
+
+def _reference(game: Game, given: Result | Sequence[PyTree] | None) -> Sequence[PyTree]:
+    try:
+        return strategies_of(equilibrium(game) if given is None else given, game.roster, "to measure from")
+    except NoEquilibrium as error:
+        raise InputError(f"{error}. To measure errors from a point that you know, give one as the reference") from None
+
+
+def _measured(game: Game, metric: str | None) -> str:
+    """The metric, or the default one, if the learners can have it."""
+    scored: list[Any] = [each for each in game.players if getattr(each, "validation", None) is not None]
+    names = ["loss", *["validation_loss"] * bool(scored)]
+    if metric is None:
+        return names[-1]
+    metrics = (scored[0].metrics or {}) if scored else {}
+    if not callable(metrics) and metric not in [*names, *metrics]:  # a function's names show only when it is called
+        raise InputError(f"metric is one of {', '.join([*names, *metrics])}, not {metric!r}")
+    return metric
 
 
 def _find_map(runner: str, workers: int, ray_address: str | None) -> Map:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, product
 from numbers import Integral
 from typing import Any
@@ -13,10 +13,10 @@ import numpy as np
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.game import Game
-from mpfl.local.gradient_steps import GradientSteps
 from mpfl.research import theory
 from mpfl.research.theory.coverage import with_steps
 from mpfl.rounds.method import Method
+from mpfl.server.training import Train
 from mpfl.validation import MOST_RUNS
 
 Methods = Method | Iterable[Method] | Mapping[str, Method]
@@ -31,14 +31,18 @@ class Setting:
 
     @property
     def local_steps(self) -> int | None:
-        local = self.method.local
-        return local.local_steps if isinstance(local, GradientSteps) else None
+        steps = getattr(self._local, "local_steps", None)
+        return steps if isinstance(steps, int) else None
 
     @property
     def step_size(self) -> float | None:
         """`None` for a schedule, and for a method that has no step size."""
-        step_size = getattr(self.method.local, "step_size", None)
-        return float(step_size) if isinstance(step_size, np.ndarray) else None
+        step_size = getattr(self._local, "step_size", getattr(self._local, "learning_rate", None))
+        return float(step_size) if isinstance(step_size, np.ndarray | float | int) else None
+
+    @property
+    def _local(self) -> Any:
+        return self.method.server.local if isinstance(self.method.server, Train) else self.method.local
 
 
 def list_seeds(seeds: int | Iterable[int]) -> list[int]:
@@ -61,7 +65,7 @@ def list_settings(methods: Methods, step_sizes: Any, local_steps: Any, seeds: in
     settings = []
     owners: dict[tuple[str, int | None], int] = {}
     for (place, (name, method)), tau, step in product(enumerate(named), taus, steps):
-        setting = Setting(name, with_steps(method, step, tau))
+        setting = Setting(name, _varied(method, step, tau))
         if owners.setdefault((name, setting.local_steps), place) != place:
             raise InputError(f"two methods are called {name!r}: tell them apart with a dict, {{'name': method, ...}}")
         settings.append(setting)
@@ -74,6 +78,14 @@ def resolve(settings: list[Setting], game: Game, reference: Sequence[PyTree]) ->
     constants = theory.constants(game, reference) if wanted else None
     resolved = (Setting(each.name, theory.with_theory_step(game, each.method, constants)) for each in settings)
     return list({(each.name, each.local_steps, each.step_size): each for each in resolved}.values())
+
+
+def _varied(method: Method, step_size: Any, local_steps: int | None) -> Method:
+    if not isinstance(server := method.server, Train):
+        return with_steps(method, step_size, local_steps)
+    given = {"learning_rate": step_size, "local_steps": local_steps}
+    local = replace(server.local, **{name: value for name, value in given.items() if value is not None})
+    return replace(method, server=replace(server, local=local))
 
 
 def _named(methods: Methods) -> list[tuple[str, Method]]:

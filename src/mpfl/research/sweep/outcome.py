@@ -21,6 +21,7 @@ from mpfl.research.sweep.trial import COSTS, FLOOR, READINGS, Outcome
 from mpfl.research.theory.coverage import NotCovered
 from mpfl.rounds.method import Method
 from mpfl.rounds.result import Status
+from mpfl.server.training import is_maximised
 from mpfl.storage.folder import Destination
 from mpfl.storage.tables.writing import write_csv
 
@@ -35,6 +36,8 @@ class Series:
 
     setting: Setting
     runs: dict[int, Outcome]
+    metric: str | None = None
+    """What the runs are compared by, if not their error."""
 
     @cached_property
     def curve(self) -> Curve:
@@ -44,8 +47,21 @@ class Series:
     @property
     def rank(self) -> tuple[float, float]:
         """The paper's measure, the mean final error. Of those that end at the floor, the first to get there wins."""
-        error = float(np.mean([_final_error(run) for run in self.runs.values()]))
+        error = float(self.finals.mean())
         return (error, 0.0) if error > FLOOR else (FLOOR, self.curve.cost_to(FLOOR))
+
+    @property
+    def finals(self) -> np.ndarray:
+        """Each run's last error, or its last metric, which is NaN if it failed."""
+        if self.metric is None:
+            return np.array(list(map(_final_error, self.runs.values())))
+        runs = self.runs.values()
+        return np.array([math.nan if run.status == Status.FAILED else self._readings(run)[-1] for run in runs])
+
+    def _readings(self, run: Outcome) -> np.ndarray:
+        if self.metric not in run.history and len(run.history["round"]) > 1:
+            raise InputError(f"the runs have no {self.metric!r}: their history has {', '.join(run.history)}")
+        return run.history.get(str(self.metric), np.full(1, np.nan))
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -61,14 +77,22 @@ class Sweep:
 
     Attributes:
         resumed: How many of the runs were read from the checkpoint.
+        metric: What the runs are compared by: `error`, or for learners a column of the history.
     """
 
-    def __init__(self, series: Sequence[Series], resumed: int = 0) -> None:
+    def __init__(self, series: Sequence[Series], resumed: int = 0, maximize: bool | None = None) -> None:
         self._series, self.resumed = series, resumed
         rivals: dict[tuple[str, int | None], list[Series]] = {}
         for each in series:
             rivals.setdefault((each.setting.name, each.setting.local_steps), []).append(each)
-        self._best = [min(group, key=lambda each: each.rank) for group in rivals.values()]
+        self.metric = series[0].metric or "error"
+
+        def rank(each: Series) -> Any:
+            if each.metric is None:
+                return each.rank
+            return np.nan_to_num(each.finals.mean() * (-1 if is_maximised(self.metric, maximize) else 1), nan=math.inf)
+
+        self._best = [min(group, key=rank) for group in rivals.values()]
 
     @property
     def table(self) -> pd.DataFrame:
@@ -78,9 +102,11 @@ class Sweep:
             each.keys
             | {"seed": seed, "status": run.status, "rounds": run.history["round"][-1]}
             | {cost: run.history[cost][-1] for cost in COSTS[1:]}
-            | {"error": _final_error(run), "residual": run.history["residual"][-1], "best": each in best}
+            | {self.metric: final}
+            | ({} if each.metric else {"residual": run.history["residual"][-1]})
+            | {"best": each in best}
             for each in self._series
-            for seed, run in each.runs.items()
+            for (seed, run), final in zip(each.runs.items(), each.finals, strict=True)
         )
 
     @property
@@ -139,17 +165,21 @@ class Sweep:
         return found[0]
 
     def __repr__(self) -> str:
-        return self.best.to_string(index=False, formatters=dict.fromkeys(["error", "error_std"], "{:.2e}".format))
+        form = "{:.4g}" if self._series[0].metric else "{:.2e}"
+        formatters = dict.fromkeys([self.metric, f"{self.metric}_std"], form.format)
+        return self.best.to_string(index=False, formatters=formatters)
 
 
 def tabulate(curves: Sequence[Curve]) -> pd.DataFrame:
     """The numbers that a plot of these curves shows."""
+    names = dict.fromkeys([*READINGS, *curves[0].columns])
+    readings = [name for name in names if name not in COSTS and all(name in curve.columns for curve in curves)]
     return _stack(
         [
             {"method": curve.name, "local_steps": curve.local_steps, "step_size": curve.step_size}
             | {"round": curve.column("round")[0]}
-            | {name: curve.mean(name) for name in (*COSTS[1:], *READINGS)}
-            | {f"{name}_std": curve.deviation(name) for name in READINGS}
+            | {name: curve.mean(name) for name in (*COSTS[1:], *readings)}
+            | {f"{name}_std": curve.deviation(name) for name in readings}
             for curve in curves
         ]
     )
@@ -167,13 +197,13 @@ def _final_error(run: Outcome) -> float:
 
 def _summary(series: Series) -> dict[str, Any]:
     runs = series.runs.values()
-    errors = np.array([_final_error(run) for run in runs])
+    errors, name = series.finals, series.metric or "error"
     means = [np.mean([run.history[cost][-1] for run in runs]) for cost in COSTS]
     return (
         series.keys
-        | {"error": errors.mean(), "error_std": errors.std() if np.isfinite(errors).all() else math.nan}
+        | {name: errors.mean(), f"{name}_std": errors.std() if np.isfinite(errors).all() else math.nan}
         | dict(zip(("rounds", *COSTS[1:]), means, strict=True))
-        | {"seeds": len(errors), "diverged": int(np.isinf(errors).sum())}
+        | {"seeds": len(errors), "diverged": int((~np.isfinite(errors)).sum())}
     )
 
 
@@ -186,9 +216,9 @@ def _stack(parts: list[dict[str, Any]]) -> pd.DataFrame:
     lengths = [len(part["round"]) for part in parts]
     return _frame(
         {
-            name: np.concatenate([part[name] for part in parts])
-            if np.ndim(first)
+            name: np.concatenate([part.get(name, np.full(len(part["round"]), np.nan)) for part in parts])
+            if np.ndim(example)
             else np.repeat([part[name] for part in parts], lengths)
-            for name, first in parts[0].items()
+            for name, example in max(parts, key=len).items()
         }
     )

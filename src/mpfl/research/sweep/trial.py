@@ -26,7 +26,8 @@ class Terms(NamedTuple):
     """What all runs of a sweep share."""
 
     game: Game
-    reference: Sequence[PyTree]
+    reference: Sequence[PyTree] | None
+    """`None` for learners."""
     max_rounds: int | None
     max_bits: float | None
     thin: bool
@@ -62,4 +63,4 @@ def thinned(history: History) -> History:
     rounds = history["round"]
     spacing = 1 << np.maximum(0, np.frexp(rounds)[1].astype(np.int64) - _SIGNIFICANT_BITS)
     kept = np.flatnonzero((rounds % spacing == 0) | (rounds == rounds[-1]))
-    return {name: history[name][kept] for name in (*COSTS, *READINGS)}
+    return {name: history[name][kept] for name in history}

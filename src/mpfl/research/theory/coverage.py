@@ -84,6 +84,8 @@ def _covered(game: Game, method: Method) -> tuple[GradientSteps, float]:
     local = method.local
     if method.server is not None or not isinstance(local, GradientSteps):
         raise refuse("it covers gradient steps whose increments the server only relays")
+    if method.downlink is not None:
+        raise refuse("it does not cover a compressed downlink")
     if method.transforms:
         raise refuse("it does not cover transforms")
     if game.roster.shared is not None:
