@@ -31,6 +31,7 @@ nav:
       - how-to/python-game.md
       - how-to/population.md
       - how-to/oracle.md
+      - how-to/training.md
       - how-to/carbon-tax.md
       - how-to/merger.md
       - how-to/tolls.md
@@ -53,6 +54,7 @@ nav:
   - Explanation:
       - explanation/default-solver.md
       - explanation/first-order.md
+      - explanation/training.md
       - explanation/runners.md
       - explanation/privacy.md
       - explanation/architecture.md

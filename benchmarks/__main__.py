@@ -11,6 +11,7 @@ BENCHMARKS = [
     "market",
     "features",
     "sweeps",
+    "learning",
     "scale",
     "population",
     "federation",

@@ -97,6 +97,16 @@ def test_a_player_joins_no_sum_below_the_quorum(federation):
         federation.run(method(quorum=3), players={"oak": {"tamper": narrowed}})
 
 
+def test_masks_do_not_cancel_if_one_learner_is_told_something_else(federation):
+    def singled_out(member, request):
+        if request.ask.hold and request.ask.round == 2:
+            member._worker.site._works[0]._members[3].spacing *= 0
+        return member.honest_answer(request)
+
+    with pytest.raises(mpfl.MpflError, match="masks do not cancel"):
+        federation.run(method(quorum=3), players={"oak": {"tamper": singled_out}})
+
+
 def test_only_those_who_are_drawn_send_anything(federation, monkeypatch):
     messages, half = tap(monkeypatch), method(participation=0.5)
     result, outcomes = federation.run(half, max_rounds=8)

@@ -74,7 +74,12 @@ def test_a_private_sites_rows_are_scaled_without_regard_to_each_other(study):
 def test_a_private_study_is_split_for_a_federation(study, tmp_path):
 
     parts = mpfl.games.split(study, tmp_path / "parties")
-    print(parts)
+    assert mpfl.games.load_roster(parts.coordinator).trains
+    assert "privacy" in mpfl.games.load_terms(parts.coordinator)
+    for whole in mpfl.games.load(study).game.players:
+        player = mpfl.games.load_player(parts.players[whole.name], whole.name)
+        assert player.privacy == whole.privacy
+        np.testing.assert_equal(player.data, whole.data)
 
 
 def test_the_tensorboard_example_logs_every_round(tmp_path, monkeypatch):

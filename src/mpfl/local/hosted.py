@@ -140,6 +140,10 @@ class Work(ABC):
         """These players' copy of what the strategy's `replica` returns."""
         return {}
 
+    def common(self) -> Values:
+        """What must be the same at all who take part in a round of only some, or else their masks do not cancel."""
+        return self.replica()
+
     @abstractmethod
     def snapshot(self) -> Values:
         """All that changes from round to round. It is taken after a `commit`."""

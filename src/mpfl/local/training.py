@@ -135,6 +135,11 @@ class Training(Work):
         views = [member.view for member in self._members.values()]
         return {"view": np.concatenate(views if self._exchange.personal else views[:1], axis=None)}
 
+    def common(self) -> Values:
+        """A server that gave all but one no turn, or a spacing of zero, would have that one's increment."""
+        turns = np.array([(self._introducing, each.has_turn, each.spacing) for each in self._members.values()])
+        return {"turns": turns} | ({} if self._exchange.personal else self.replica())
+
     def snapshot(self) -> Values:
         saved = {f"{index}.{name}": each for index, m in self._members.items() for name, each in m.snapshot().items()}
         return saved | {"introducing": np.array(self._introducing)}
@@ -186,7 +191,7 @@ class _Member:
         self._unsettled: tuple[Any, np.ndarray] | None = None
         self._order = -1, np.zeros(0, int)
         self._samples_seen = self._calls = 0
-        self.has_turn, self._spacing = False, np.float32(0)
+        self.has_turn, self.spacing = False, np.float32(0)
 
     def begin(self, rounds: int, same_start: bool) -> None:
         exchange, self._rounds = self._exchange, rounds
@@ -213,7 +218,7 @@ class _Member:
         exchange, number = self._exchange, round % self._exchange.count
         lack = exchange.slice_of(self._shared - self._origin, number) - self._copy[number]
         mean_square = float(lack @ lack) / len(lack)
-        spacing = self._spacing if exchange.summed else exchange.up.spacing(mean_square)
+        spacing = self.spacing if exchange.summed else exchange.up.spacing(mean_square)
         words, change = exchange.up.encode(lack, spacing, round % ROTATIONS)
         self._unsettled = number, change
         return words, spacing, mean_square
@@ -230,7 +235,7 @@ class _Member:
             self._read_view(number)
 
     def take_turn(self, number: int, change: np.ndarray | None, spacing: np.float32) -> None:
-        self.has_turn, self._spacing = True, spacing
+        self.has_turn, self.spacing = True, spacing
         if change is not None:
             self.view[number] += change
             self._read_view(number)
@@ -285,14 +290,14 @@ class _Member:
             vectors |= {"unsettled": np.zeros_like(self._copy)}
             vectors["unsettled"][self._unsettled[0]] = self._unsettled[1]
         taken = np.array(self._account.taken if self._account else (), np.float64)
-        return saved | vectors | {"counts": counts, "spacing": np.array(self._spacing), "taken": taken}
+        return saved | vectors | {"counts": counts, "spacing": np.array(self.spacing), "taken": taken}
 
     def restore(self, snapshot: Values) -> None:
         self.trainer.restore(_under("trainer.", snapshot))
         self._copy, self.view, self._others = (np.array(snapshot[name]) for name in ("copy", "view", "others"))
         self._unsettled = (..., snapshot["unsettled"]) if "unsettled" in snapshot else None
         self._samples_seen, self._calls, has_turn = snapshot["counts"].tolist()
-        self.has_turn, self._spacing = bool(has_turn), np.float32(snapshot["spacing"])
+        self.has_turn, self.spacing = bool(has_turn), np.float32(snapshot["spacing"])
         if self._account is not None:
             self._account.taken = Steps.listed(snapshot["taken"])
 

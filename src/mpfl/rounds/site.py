@@ -180,6 +180,10 @@ class Site:
         if len(self._works) == 1 and hashing.checksum(self._works[0].replica().values()) != checksum:
             raise Drifted
 
+    def common(self) -> bytes:
+        """A digest of what the players must hold alike with the others in a round."""
+        return hashing.digest(*(array for work in self._works for array in work.common().values()))
+
     def are_all_present(self) -> bool:
         return True
 

@@ -36,6 +36,7 @@ def fingerprints(terms: Terms, settings: list[Setting]) -> list[str | None]:
     game, shared = terms.game, terms.game.roster.shared
     if beyond_the_paper(game) or not (shared is None or (shared.is_linear and game.roster.contributions is None)):
         return [None] * len(settings)  # no round of the paper's shows all of such a game
+    assert terms.reference is not None
     common = _digest(
         [version("mpfl"), jax.__version__, repr((terms.max_rounds, terms.max_bits, terms.thin)), *_solver_source()],
         [game.roster.ravel(terms.reference, "the reference"), _shared_constraints(game)],

@@ -112,7 +112,8 @@ def _launcher(players: int) -> Iterator["subprocess.Popen[bytes]"]:
     """It ends its players when its input closes, so none outlives this process, even if that is killed."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the players share any GPU
-    environment.setdefault("PJRT_NPROC", str(max(1, (os.cpu_count() or 1) // players)))  # and the cores
+    for threads in "PJRT_NPROC", "OMP_NUM_THREADS":  # and the cores, in JAX and in PyTorch
+        environment.setdefault(threads, str(max(1, (os.cpu_count() or 1) // players)))
     command = [sys.executable, "-P", "-c", "from mpfl.runners.grpc.launcher import main; main()"]
     # In a session of its own, Ctrl-C reaches the coordinator alone, which can then still collect the strategies.
     flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # which does the same on Windows

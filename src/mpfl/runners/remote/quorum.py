@@ -67,9 +67,11 @@ class QuorumWorker(MaskedWorker):
 
     def _respond(self, task: wire.Ask, question: Question, checksum: int | None) -> wire.Reply:
         if not task.hold:
+            if question.task is Task.PROPOSE:
+                raise Declined("it gives a round's messages only to a sum over players who are named")
             return super()._respond(task, question, checksum)
         self._held = masks, _ = Masks(), self._words(question, checksum)
-        masks.note(task.SerializeToString(deterministic=True))
+        masks.note(task.SerializeToString(deterministic=True), self.site.common())
         return wire.Reply(peer=self._peers.vouch(masks.public_key))
 
 
@@ -124,7 +126,8 @@ class QuorumPlayers(MaskedPlayers):
             self._playing = True
             self._rest_on(self._marks[-1] if self._marks else None, range(len(self._sites)))
         strategy, state, uplink = self._server.strategy, self._server.state, self._layout(question.messages)
-        self._uplink, asked = None, np.flatnonzero(strategy.participants(state)).tolist()
+        self._uplink, drawn = None, strategy.participants(state)
+        asked = [site for site in range(len(self._sites)) if drawn is None or drawn[site]]
         needed = min(strategy.needed(state), len(asked))
         tasks = [wire.Ask(task=question.task, round=question.round, form=form, hold=True) for form in uplink.forms]
         requests = self._checked([wire.Request(ask=task) for task in tasks])
