@@ -62,14 +62,13 @@ class Kinks:
     def __init__(self, losses: Losses, x: np.ndarray, others: np.ndarray, length: np.ndarray) -> None:
         self._x, self._others, count = x, others, len(losses.piece_owners)
         self.places, self._is_exact = np.zeros(0, int), np.ones(count, bool)
-        self._slack, self._counts = np.ones(count), losses.kinks.spread(losses.kinks.counts)
+        self._counts = losses.kinks.spread(losses.kinks.counts)
         if count:
             kinks, random = losses.kinks, np.random.default_rng(0)
             change = length * random.standard_normal(len(x)), others * random.standard_normal(len(others))
             found = losses.smoothed(x, others, self._smoothing(np.zeros(0)), (*change, *self._still))
             scale = np.abs(np.nan_to_num(found.pieces_change, posinf=0.0, neginf=0.0))
-            scale = kinks.spread(kinks.max(scale))
-            near, self._slack = RESOLUTION * scale, np.where(scale > 0, scale, 1.0)
+            near = RESOLUTION * kinks.spread(kinks.max(scale))
             is_top = found.pieces >= kinks.spread(np.maximum.reduceat(found.pieces, kinks.starts)) - near
             self._is_exact = kinks.spread(kinks.sum(is_top) < 2)
             self.places = np.flatnonzero(is_top & ~self._is_exact)
@@ -115,15 +114,11 @@ class Kinks:
 
     @property
     def _still(self) -> tuple[np.ndarray, np.ndarray]:
-        """No change of the shares and slacks."""
+        """No change of the shares and lifts."""
         return (np.zeros(len(self._is_exact)),) * 2
 
     def _smoothing(self, shares: np.ndarray) -> Smoothing:
-        """Any slack will do: the curvature that it adds lies across the kink, where the shares take it up.
-
-        The lift puts the smoothed value back on the maximum.
-        """
+        """With no slack and next to no give, a maximum has its true value, these slopes, and no curvature."""
         every = 1.0 * self._is_exact
         every[self.places] = shares
-        lift = np.where(self._is_exact, 0.0, self._slack * (1 / self._counts - 1))
-        return Smoothing(every, self._slack, lift, self._is_exact)
+        return Smoothing(share=every, slack=0 * every, give=1e-100 * every, lift=0 * every, exact=self._is_exact)
