@@ -107,15 +107,18 @@ class Jacobians:
         while length > 1:
             colours, length = _colour(pattern), length // _SPLIT
             probes = colours[columns // length // _SPLIT] * _SPLIT + columns // length % _SPLIT
-            (rows, runs), parts = pattern.nonzero(), []
+            rows, runs = pattern.nonzero()
+            order = np.argsort(colours[runs], kind="stable")
+            rows, runs = rows[order], runs[order]
+            firsts, parts, count = colours[runs] * _SPLIT, [], 0
             for batch in self._batches(probes.max() + 1, _DIRECTIONS_AT_ONCE, padded=True):
                 is_moved = (products(weights * (batch[:, None] == probes), members) != 0).any(0)
                 for part in range(_SPLIT):
-                    place = colours[runs] * _SPLIT + part - batch[0]
-                    tried = np.flatnonzero((place >= 0) & (place < len(batch)))
-                    kept = tried[is_moved[place[tried], rows[tried]]]
-                    parts.append((rows[kept], runs[kept] * _SPLIT + part))
-                if self._colours is None and self._members * sum(len(each) for each, _ in parts) > MOST_ENTRIES:
+                    tried = slice(*np.searchsorted(firsts, [batch[0] - part, batch[-1] + 1 - part]))
+                    kept = is_moved[firsts[tried] + part - batch[0], rows[tried]]
+                    parts.append((rows[tried][kept], runs[tried][kept] * _SPLIT + part))
+                    count += self._members * len(parts[-1][0])
+                if self._colours is None and count > MOST_ENTRIES:
                     raise TooDense
             rows, runs = map(np.concatenate, zip(*parts, strict=True))
             is_inside, shape = runs * length < self._inputs, (self._outputs, -(-self._inputs // length))

@@ -97,13 +97,18 @@ class _Stack:
         size = group.shape.size
         self.group, self.is_linear = group, group.loss.program.degree_in([0]) <= 1
         self.columns, self.rows = starts[:, None] + np.arange(size), rows[:, None] + np.arange(outputs)
-        self._jacobians, self._hessians = Jacobians(len(group), size, outputs), Jacobians(len(group), size, size)
+        self._by_rows = self.is_linear and outputs < size
+        """Whether the Jacobian is found from products with its transpose, of which fewer are needed."""
+        self._jacobians = Jacobians(len(group), *((outputs, size) if self._by_rows else (size, outputs)))
+        self._hessians = Jacobians(len(group), size, size)
 
     def jacobian(self, x: np.ndarray) -> Entries:
         def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
-            return np.asarray(_first(*members_of(members, self.group, x[self.columns]), directions))
+            multiply = _first_transposed if self._by_rows else _first
+            return np.asarray(multiply(*members_of(members, self.group, x[self.columns]), directions))
 
-        return self._jacobians(products)
+        found = self._jacobians(products)
+        return Entries(found.columns, found.rows, found.values) if self._by_rows else found
 
     def hessian(self, x: np.ndarray, weights: np.ndarray) -> Entries:
         def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
@@ -137,6 +142,11 @@ def _values(group: Group, x: Array) -> Array:
 @kernel
 def _first(group: Group, x: Array, directions: Array) -> Array:
     return group.map(lambda member, x: _along(lambda x: member.loss(x)[0], x, directions), x)
+
+
+@kernel
+def _first_transposed(group: Group, x: Array, weights: Array) -> Array:
+    return group.map(lambda member, x: jax.vmap(jax.vjp(lambda x: member.loss(x)[0], x)[1])(weights)[0], x)
 
 
 @kernel
