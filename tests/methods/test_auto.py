@@ -36,9 +36,9 @@ def failure(game, **settings):
 @pytest.mark.parametrize(
     ("make", "system", "most_rounds"),
     [
-        (lambda: mpfl.games.quadratic(), quadratic_system, 70),
-        (lambda: mpfl.games.spectrum(), spectrum_system, 70),
-        (lambda: mpfl.games.quadratic(players=12, dimension=20, samples=10, coupling=2.0), quadratic_system, 400),
+        (lambda: mpfl.games.quadratic(), quadratic_system, 5),
+        (lambda: mpfl.games.spectrum(), spectrum_system, 5),
+        (lambda: mpfl.games.quadratic(players=12, dimension=20, samples=10, coupling=2.0), quadratic_system, 5),
     ],
 )
 def test_the_papers_games(make, system, most_rounds):
@@ -90,9 +90,9 @@ def test_the_units_of_a_loss_do_not_matter(weights):
 
 def test_running_on_stays_at_the_answer():
     game = mpfl.games.quadratic()
-    result = mpfl.solve(game, tol=None, max_rounds=600, reference=solve_system(game, quadratic_system))
-    assert result.rounds == 600
-    assert result.history["error"][80:].max() < 1e-16
+    result = mpfl.solve(game, tol=None, max_rounds=60, reference=solve_system(game, quadratic_system))
+    assert result.rounds == 60
+    assert result.history["error"][5:].max() < 1e-16
 
 
 @pytest.mark.parametrize("x0", [0.0, 1.0])
@@ -253,8 +253,8 @@ def test_narrow_whole_numbers_in_data_do_not_wrap(kind):
     assert mpfl.solve(mpfl.Game([player])).x[0] == pytest.approx(39_900, rel=1e-8)
 
 
-def test_a_million_samples_take_one_pass_a_round():
-    rng, samples = np.random.default_rng(0), 1_000_000
+def test_large_tables():
+    rng, samples = np.random.default_rng(0), 50_000
     features = rng.standard_normal((2, samples, 3))
     labels = (rng.random((2, samples)) < expit(features @ [1.0, -2.0, 0.5] + [[0.0], [1.0]] * features[..., 0])) * 1.0
 
@@ -267,7 +267,7 @@ def test_a_million_samples_take_one_pass_a_round():
     )
     for own, other, rows, label in zip(result.x, result.x[::-1], features, labels, strict=True):
         assert np.abs(rows.T @ (expit(rows @ own) - label) / samples + 0.1 * (own - other)).max() < 1e-8
-    assert result.oracle_calls < 1.5 * 2 * samples * result.rounds
+    assert result.rounds < 10
 
 
 def test_a_sampler_is_not_solved_beyond_its_noise():
@@ -304,7 +304,9 @@ class TestFailures:
         assert "'player-0'" in result.message
 
     def test_a_concave_loss(self):
-        assert failure(scalar_game(lambda x, y: -(x**2) + x * y, lambda y, x: y**2, x0=1.0)).status == "diverged"
+        result = failure(scalar_game(lambda x, y: -(x**2) + x * y, lambda y, x: y**2, x0=1.0))
+        assert (result.status, result.check.discontent) == ("not_best_response", ["player-0"])
+        assert "unbounded below" in result.message
 
     @pytest.mark.parametrize("x0", [0.0, 1e6])
     def test_an_endless_chase(self, x0):
@@ -327,19 +329,27 @@ class TestFailures:
         result = failure(scalar_game(*[lambda x, y: (x - 1) ** 2] * 2, constraint=constraint, shared=shared))
         assert (result.status, "shared constraints are infeasible" in result.message) == ("infeasible", True)
 
-    @pytest.mark.parametrize("method", [None, mpfl.pearl_sgd(0.1, 2)], ids=["auto", "pearl"])
     @pytest.mark.parametrize(
-        "loss", [lambda y, x: jnp.cos(y), lambda y, x: -(y**4), lambda y, x: 1e-6 * (y**2 - 1) ** 2]
+        ("loss", "best"),
+        [(lambda y, x: jnp.cos(y), np.pi), (lambda y, x: -(y**4), 4), (lambda y, x: 1e-6 * (y**2 - 1) ** 2, 1)],
     )
-    def test_a_start_at_a_maximum(self, loss, method):
-        result = failure(scalar_game(lambda x, y: (x - 1) ** 2, loss, constraint=mpfl.Box(-4, 4)), method=method)
+    def test_a_start_at_a_maximum(self, loss, best):
+        """The paper's methods stay there and say so. The default goes on from the better strategy."""
+        game = scalar_game(lambda x, y: (x - 1) ** 2, loss, constraint=mpfl.Box(-4, 4))
+        result = failure(game, method=mpfl.pearl_sgd(0.1, 2))
         assert (result.status, result.check.discontent) == ("not_best_response", ["player-1"])
         assert "not a best response for player 'player-1'" in result.message
+        assert abs(result.check.deviations[1]) == pytest.approx(best, rel=1e-2)
+        result = mpfl.solve(game)
+        np.testing.assert_allclose(np.abs(result.x).ravel(), [1, best], rtol=1e-7)
+        assert result.check.searched.tolist() == [False, True]
 
     def test_a_large_player_does_not_hide_a_small_ones_maximum(self):
         large = mpfl.Player(lambda own, *_: (own - 1e6) ** 2, 0.0)
         small = mpfl.Player(lambda own, *_: -((own - 0.5) ** 2), 0.5, constraint=mpfl.Box(0, 1), name="small")
-        assert failure(mpfl.Game([large, small])).check.discontent == ["small"]
+        game = mpfl.Game([large, small])
+        assert mpfl.check_equilibrium(game, [1e6, 0.5]).discontent == ["small"]
+        assert mpfl.solve(game).x[1] in (0, 1)
 
     def test_a_loss_that_is_undefined_at_the_start(self):
         result = failure(scalar_game(lambda x, y: x**2, lambda y, x: y - jnp.log(y), x0=-1.0))

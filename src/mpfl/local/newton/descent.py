@@ -106,21 +106,16 @@ def project(
     objective = OwnObjective(sets.owners, weight=np.ones_like(x) if metric is None else metric, center=x)
     values, jacobian = sets.values(nearest), sets.jacobian(nearest)
     way = np.abs(values - np.clip(values, sets.row_lower, sets.row_upper)) / np.sqrt(jacobian.power(2).sum(axis=1))
-    length = sets.owners.spread(sets.row_owners.max(np.nan_to_num(way, posinf=0.0)))
-    found = descend(
-        problem,
-        objective,
-        problem.start(objective, nearest if fallback is None else fallback, length=length),
-        is_outside,
-        1e-10,
-        100,
-    )
-    y = np.where(sets.owners.spread(is_outside), found.x, nearest)
-    if (is_empty := sets.violation(y, 1e-3 * length) > _EMPTY).any():
-        if fallback is None:
-            raise sets.empty(is_empty)
-        y = np.where(sets.owners.spread(is_empty), fallback, y)
-    return y
+    way, y = sets.owners.spread(sets.row_owners.max(np.nan_to_num(way, posinf=0.0))), nearest
+    # A set can be far further off than any one of its rows, and a start that is too narrow jams.
+    for length in (10 * way, 1e4 * way, 1e8 * way):
+        start = problem.start(objective, nearest if fallback is None else fallback, length=length)
+        y = np.where(sets.owners.spread(is_outside), descend(problem, objective, start, is_outside, 1e-10, 50).x, y)
+        if not (is_outside := sets.violation(y, 1e-3 * way) > _EMPTY).any():
+            return y
+    if fallback is None:
+        raise sets.empty(is_outside)
+    return np.where(sets.owners.spread(is_outside), fallback, y)
 
 
 def _line_search(
