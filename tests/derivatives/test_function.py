@@ -134,7 +134,7 @@ def sharing_a_target(target):
         (lambda t: alone(lambda own: (own - t) ** 2, mpfl.Box(0, 1)), 0.0, "player 'player-0' is on the point"),
         (lambda t: cournot([10.0, 10.0, t], mpfl.Box(0, 50)), 40.0, "player 'player-2' is on the point"),
         (lambda t: cournot([10.0, 10.0], shared=LinearConstraint([1, 1], ub=t)), 60.0, "row 0 of the shared"),
-        (lambda t: alone(lambda own: (own - t) ** 2 + 2 * jnp.abs(own)), 1.0, "on the point"),
+        (lambda t: alone(lambda own: (own - t) ** 2 + 2 * jnp.abs(own - 3)), 4.0, "on the point"),
         (lambda t: alone(lambda own: (own - t) ** 2, lambda own: jnp.minimum(own, 2.0)), 2.0, "on the point"),
         (lambda t: alone(lambda own: -own, [mpfl.Box(0, 2), LinearConstraint([1], ub=t)]), 2.0, "repeat each other"),
     ],
