@@ -15,7 +15,7 @@ from mpfl.local import spg
 from mpfl.local.coupling import Coupling
 from mpfl.local.hosted import Hosted
 from mpfl.local.losses import Losses
-from mpfl.local.newton.descent import begin, descend, project
+from mpfl.local.newton.descent import UNBOUNDED, begin, descend, project
 from mpfl.local.newton.iterate import Iterate, Problem, scatter
 from mpfl.local.newton.linearisation import Linearisation
 from mpfl.local.objective import OwnObjective
@@ -90,7 +90,7 @@ class Check:
             length = owners.spread(np.where(largest > 1e-6 * size, largest, size))
             length = np.minimum(length, np.where(self._problem.is_fixed, np.inf, self.sets.upper - self.sets.lower))
             iterate = iterate if self._problem is self._lent else None
-            local, value = self._survey(objective, x, length, iterate), objective.evaluate(x)[0]
+            local, (value, gradient) = self._survey(objective, x, length, iterate), objective.evaluate(x)
 
             firm = replace(objective, weight=_FIRM * local.stiffness, center=x)
             nearest = self._minimise(firm, x, local, np.isfinite(value), max(tol, 1e-12), iterate)
@@ -107,12 +107,16 @@ class Check:
             if self.searches and not is_proved.all():
                 search = self._search(objective, x, length, local, best, ~is_proved)
                 is_searched = is_searched | (search.is_nonconvex & ~is_proved)
-                # Where no force acts, an error in the point still leaves a gain of its square.
-                of_error = search.spread * np.minimum(10 * tol * size / owners.max(length), 0.1) ** 2
+                # An error in the point leaves a gain of its size times the slope, or of its square where there is none.
+                error = np.minimum(10 * tol * size / owners.max(length), 0.1)
+                linear = np.fmin(search.spread, owners.sum(np.abs(gradient) * length))
+                of_error = linear * error + search.spread * error**2
                 is_excused = best.unexcused <= of_error + 1e-13 * (np.abs(value) + owners.sum(local.terms * np.abs(x)))
                 is_beaten |= ~is_proved & ~is_excused & (is_searched | ~is_far)
                 is_beaten |= self._losses.is_analytic & owners.any(search.is_flat)  # its slope has only underflowed
-            gains = np.where(np.isfinite(value) & ~owners.any(np.abs(best.x) > spg.RUNAWAY), value - best.value, np.inf)
+            gains = np.where(
+                np.isfinite(value) & ~owners.any(np.abs(best.x) > UNBOUNDED / 100 * length), value - best.value, np.inf
+            )
             is_beaten |= np.isinf(gains)
             content = ~is_far & ~is_beaten
             return {

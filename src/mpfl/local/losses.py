@@ -41,7 +41,7 @@ class Losses:
     def __init__(self, hosted: Hosted, others_owners: Owners, purpose: Purpose, draws: int | None) -> None:
         self.owners, self.others_owners = Owners.of(hosted.roster.sizes[hosted.indices]), others_owners
         self.oracle_calls = 0
-        """Per-sample gradients so far. A product with a Hessian counts as one."""
+        """Per-sample gradients so far. A product with a Hessian counts as one, unless that is constant."""
         self._groups: list[_Placed] = []
         first, starts, others_starts = 0, self.owners.starts, others_owners.starts
         for given, players in zip(hosted.groups, hosted.grouping.places, strict=True):
@@ -88,7 +88,7 @@ class Losses:
                 found = each.oracle.hessians(x[each.own], others[each.others], each.smoothing(smoothing))
                 own.append(found[0].placed(each.own[:, 0], each.own[:, 0]))
                 cross.append(found[1].placed(each.own[:, 0], self.others_owners.starts[each.players]))
-                self._count(each, each.own.shape[1] + each.others.shape[1])
+                self._count(each, 0 if each.oracle.is_constant else each.own.shape[1] + each.others.shape[1])
             self._hessians = assemble(own, (len(x), len(x))), assemble(cross, (len(x), len(others)))
         return self._hessians
 

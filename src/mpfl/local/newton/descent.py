@@ -9,8 +9,9 @@ from mpfl.local.newton.linearisation import Direction, Linearisation
 from mpfl.local.newton.steps import advance, is_unsettled, limit, longest_step
 from mpfl.local.objective import OwnObjective
 from mpfl.local.sets import Sets
-from mpfl.local.spg import RUNAWAY
 
+UNBOUNDED = 1e15
+"""In lengths, how far a descent must go for its loss to count as unbounded."""
 _CLOSENESS = 0.05
 """How far inside its set, in lengths, a descent begins. It is near enough to stay in its valley."""
 _REGULARISATION = 1e-9
@@ -48,7 +49,7 @@ def descend(
     """Take the marked `players` to a local minimum, to within `tol` of each coordinate's length."""
     owners, active, x = problem.owners, players.copy(), iterate.x
     is_nonconvex, is_unbounded, is_undefined = np.zeros((3, owners.players), bool)
-    damping = np.zeros(owners.players)
+    damping, farthest = np.zeros(owners.players), UNBOUNDED * (np.abs(x) + iterate.length)
     for _ in range(most):
         here = Linearisation(problem, iterate, objective)
         is_undefined |= active & here.is_undefined
@@ -77,7 +78,7 @@ def descend(
         damping = np.where(steps > 0, damping / 10, 10 * damping + 1)
         iterate = advance(problem, iterate, direction, steps)
         x = np.where(owners.spread(active), problem.sets.inside(iterate.x), x)
-        is_unbounded |= active & owners.any(np.abs(x) > RUNAWAY)
+        is_unbounded |= active & owners.any(np.abs(x) > farthest)
         active &= ~is_unbounded & (damping < 1e3)
     return Descent(iterate, x, is_nonconvex, is_unbounded, is_undefined)
 

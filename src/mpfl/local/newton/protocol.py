@@ -43,6 +43,8 @@ class Action(IntEnum):
     FINISH = 10
     """The point that was checked is the answer."""
     REST = 11
+    WITHDRAW = 12
+    """Keep only a share of the approach, and report what the others see there."""
 
 
 LINEARISING = Action.START, Action.STEP, Action.STAY, Action.RETURN, Action.TAKE
@@ -70,7 +72,7 @@ class Numbers(NamedTuple):
 
     barrier: Any = 0.0
     step: Any = 1.0
-    """With `STEP`, the longest step; with `TAKE`, the step; with `DEVIATE`, the chance that a player goes."""
+    """With `STEP`, the longest step; with `TAKE` or `WITHDRAW`, the step; with `DEVIATE`, the chance to go."""
     keep: Any = 0.0
     """The share of a slack or a dual that one step leaves at least."""
     size: Any = 0.0

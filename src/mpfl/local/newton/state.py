@@ -44,7 +44,7 @@ class State:
     """For each pair, in how many steps in a row its slack and its dual have fallen alike."""
 
     candidate: np.ndarray = field(default_factory=nothing)
-    """Where the step to a zero barrier led: the answer, if the check passes there."""
+    """Where the step to a zero barrier led: the answer, if the check passes. Before that, where an approach began."""
     candidate_point: np.ndarray = field(default_factory=nothing)
     answers: Values = field(default_factory=dict)
     """To the last check."""

@@ -85,6 +85,8 @@ class NewtonWork(Work):
                 state.iterate = state.accepted = None
             case Action.STEP:
                 self._step(announcement["move"], announcement.get("affine"), numbers)
+            case Action.WITHDRAW:
+                state.x, state.length = state.candidate + numbers.step * (state.x - state.candidate), 0 * state.x
             case Action.RETURN:
                 state.iterate = state.accepted
             case Action.TRY:
@@ -182,7 +184,11 @@ class NewtonWork(Work):
         state.responds = state.responds | (self._is_nonconvex(found.is_nonconvex) & has_moved)
         reached = np.where(self._owners.spread(has_moved), found.x, x)
         # A coordinate that ends at a bound has no size of its own, but for the way that it came.
-        state.length = np.abs(reached - x) * ((reached == sets.lower) | (reached == sets.upper))
+        has_collapsed = np.abs(reached) < 1e-6 * np.abs(x)
+        state.length = np.abs(reached - x) * (has_collapsed | (reached == sets.lower) | (reached == sets.upper))
+        # Centring takes a player off its bounds, where a pole may lie, but not off its rows or a projection's edge.
+        is_on_edge = self._owners.any(has_collapsed) & (sets.is_general | sets.has_projection) & ~state.responds
+        reached, state.candidate = np.where(self._owners.spread(is_on_edge), (x + reached) / 2, reached), x
         state.x = sets.inside(problem.start(objective, reached, length=state.length, is_projected=state.responds).x)
         return Counts(unbounded=found.is_unbounded.sum())
 

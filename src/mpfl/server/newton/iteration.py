@@ -108,6 +108,10 @@ def _refuse(context: Context, state: State, counts: Counts, received: Values) ->
         return context.announce(state, Action.STAY, point=context.true_point(state))
     if is_undefined and len(state.accepted_point):
         return safeguard.take_over(context, state)
+    if is_undefined and state.has_approached:
+        # All best responses at once left the losses' domain. Their mean cannot, if that is convex.
+        state.has_approached = False
+        return context.announce(state, Action.WITHDRAW, Numbers(step=1 / len(context.roster)))
     if is_undefined:
         state.idle += 1
         if state.idle < _MOST_FIRST_TRIES:  # centring may have moved the players off a pole

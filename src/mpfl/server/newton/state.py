@@ -34,6 +34,7 @@ class State:
     """Whether the point holds what the observed values were expected to become, and some loss is not linear in it."""
     is_unpriced: bool = False
     """Whether a player found no best response before the shared rows had prices."""
+    has_approached: bool = False
     is_rescaled: bool = False
 
     response: np.ndarray = field(default_factory=nothing)

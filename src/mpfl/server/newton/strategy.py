@@ -87,6 +87,7 @@ class Newton(ServerStrategy):
         if state.action is Action.MEASURE:
             numbers = Numbers(size=state.yardstick, tol=context.tol)
             return state, context.announce(state, Action.CHECK, numbers, context.true_point(state))
+        state.has_approached = state.action is Action.APPROACH
         state.is_unpriced = bool(counts.unbounded and len(state.usage) and not len(state.prices))
         return state, context.start(state, Action.START)
 

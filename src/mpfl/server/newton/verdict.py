@@ -15,8 +15,8 @@ from mpfl.status import Status
 MOST_RESTARTS = 6
 UNDEFINED = "undefined"
 _UNBOUNDED = 1e60
-_DRIFT = 1e6
-"""Strategies that have grown by this factor, and whose steps do not shrink, are diverging."""
+_DRIFT = 1e3
+"""Strategies that have grown by this factor, and whose steps repeat or grow, are diverging."""
 _FAR, _OUT_OF_REACH = 1e2, 1e8
 """In lengths: how far off the prices must show any feasible point to be, after a stall and without one."""
 
@@ -35,7 +35,7 @@ def judge(context: Context, state: State, report: Report, counts: Counts, receiv
         return checked(context, state, counts)
 
     is_stuck = last / 2 < step and state.idle > 0
-    if is_stuck and state.size > _DRIFT * state.first_size and step > 1e-3 * state.size:
+    if is_stuck and state.size > _DRIFT * state.first_size and step > 1e-3 * state.size and change < step:
         state.suspicion = state.suspicion or Status.DIVERGED
     if last / 2 < step and (counts.singular or state.is_singular):
         # Along a flat direction, the proximal weight alone sets the step: too short if it repeats, and else noise.
