@@ -180,18 +180,24 @@ def torch_rounds(model, parties, rounds):
     return models
 
 
+@cache
+def _noise(epsilon, delta, batches, epochs):
+    from opacus.accountants.utils import get_noise_multiplier
+
+    budget = {"target_epsilon": epsilon, "target_delta": delta}
+    return get_noise_multiplier(**budget, sample_rate=1 / batches, epochs=epochs, accountant="prv")
+
+
 def alone_under_opacus(model, data, epsilon, delta, learning_rate, epochs=20):
     from opacus import PrivacyEngine
 
     model = copy.deepcopy(model)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*map(torch.as_tensor, data)), batch_size=64)
-    private, optimizer, loader = PrivacyEngine().make_private_with_epsilon(
+    private, optimizer, loader = PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), learning_rate),
         data_loader=loader,
-        target_epsilon=epsilon,
-        target_delta=delta,
-        epochs=epochs,
+        noise_multiplier=_noise(epsilon, delta, len(loader), epochs),
         max_grad_norm=1.0,
     )
     for _ in range(epochs):

@@ -16,7 +16,7 @@ from benchmarks.digits import ROUNDS, accuracy, clients, game, in_jax, in_torch
 from benchmarks.harness import Target, best_seconds, report
 
 SEEDS, KINDS = (0, 1, 2), ("MLP", "CNN")
-RIVALS_RATES = 0.05, 0.1, 0.2
+RIVALS_RATES = {"MLP": (0.1, 0.2, 0.4), "CNN": (0.2,)}
 """Of SGD in Ditto, FedAvg and training alone. Each is credited with its best."""
 EPSILON, DELTA = 8.0, 1e-5
 TIMED_ROUNDS = 50
@@ -26,7 +26,7 @@ cpu_seconds = partial(best_seconds, clock=time.process_time)
 
 
 def accuracies(kind):
-    ours, savings, rivals = [], [], {rate: [] for rate in RIVALS_RATES}
+    ours, savings, rivals = [], [], {rate: [] for rate in RIVALS_RATES[kind]}
     for seed in SEEDS:
         model, parties = in_jax(kind, seed), clients(seed)
         played = game(model, parties)
@@ -46,13 +46,15 @@ def accuracies(kind):
 def times():
     parties = clients(0)
     for kind in KINDS:
-        rounds = TIMED_ROUNDS if kind == "MLP" else TIMED_ROUNDS // 5
+        rounds = TIMED_ROUNDS if kind == "MLP" else TIMED_ROUNDS // 10
         models = {"JAX": in_jax(kind, 0), "PyTorch": in_torch(kind, 0)}
         loop = digits.JaxLoop(models["JAX"], optax.adam(1e-2))
         plain = {"JAX": partial(digits.jax_rounds, loop), "PyTorch": partial(digits.torch_rounds, models["PyTorch"])}
+        digits.jax_rounds(loop, parties, 1)  # both sides are timed with nothing left to compile
         for framework, model in models.items():
-            ours = cpu_seconds(partial(solve, game(model, parties), max_rounds=rounds))
-            theirs = cpu_seconds(partial(plain[framework], parties, rounds))
+            solve(game(model, parties), max_rounds=1)
+            ours = cpu_seconds(partial(solve, game(model, parties), max_rounds=rounds), 2)
+            theirs = cpu_seconds(partial(plain[framework], parties, rounds), 2)
             detail = f"{ours:.2f} s, {theirs:.2f} s"
             yield Target(f"{kind} in {framework}: time over a plain loop", ours / theirs, at_most=1.2, detail=detail)
 
@@ -72,7 +74,7 @@ def times():
 def privacy():
     from opacus.accountants import PRVAccountant
 
-    ours, theirs, gaps = [], {0.25: [], 0.5: [], 1.0: []}, []
+    ours, theirs, gaps = [], {0.5: [], 1.0: [], 2.0: []}, []
     for seed in SEEDS:
         parties, model = clients(seed), in_torch("MLP", seed)
         result = solve(game(in_jax("MLP", seed), parties, privacy=mpfl.Privacy(EPSILON, DELTA, secret=seed)), seed=seed)
@@ -98,4 +100,4 @@ PARTS = {
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # threads that wait would count as CPU time
-    sys.exit(report("Learning", [target for part in sys.argv[1:] or PARTS for target in PARTS[part]()]))
+    sys.exit(max(report(f"Learning: {part}", list(PARTS[part]())) for part in sys.argv[1:] or PARTS))
