@@ -18,8 +18,8 @@ PyTree = Any
 class Part(eqx.Module):
     """An immutable pytree whose methods are plain bound methods.
 
-    Equinox builds a module for each method that is looked up. That doubles the time of uncompiled rounds: 0.71 s
-    against 0.34 s for 162 rounds of the quadratic game.
+    Equinox builds a module for each method that is looked up. That slows uncompiled rounds by a third: 0.56 s against
+    0.43 s for 200 rounds of an accelerated method on the quadratic game.
     """
 
     __getattribute__ = object.__getattribute__

@@ -14,7 +14,7 @@ from mpfl.errors import InputError
 from mpfl.local.estimators import SGD, SVRG
 from mpfl.local.first_order.responses import ProximalResponse
 from mpfl.local.gradient_steps import GradientSteps, StepSize
-from mpfl.local.training import LocalTraining
+from mpfl.local.learner import LocalTraining
 from mpfl.messages.compressors import Compressor, Uncompressed
 from mpfl.rounds.method import Compressors, Method
 from mpfl.server.first_order.anderson import Anderson

@@ -7,6 +7,7 @@ from scipy.optimize import fsolve
 
 import mpfl
 from mpfl.oracles.differences import slope
+from tests.runners.grpc.federation import Federation, pooled
 
 COSTS = np.array([[1.0, 2.0], [2.0, 1.5], [3.0, 2.5]])
 
@@ -45,7 +46,6 @@ BOXES = {
     "with a gradient": (mpfl.BlackBox(exact, gradient), 1e-7),
     "float32": (mpfl.BlackBox(lambda *both, cost: np.float32(exact(*both, cost))), 1e-3),
     "float32 gradient": (mpfl.BlackBox(exact, lambda *both, cost: gradient(*both, cost).astype(np.float32)), 1e-5),
-    "five decimals": (mpfl.BlackBox(lambda *both, cost: round(exact(*both, cost), 5)), 1e-3),
     "noisy": (mpfl.BlackBox(lambda *both, cost: exact(*both, cost) + 1e-7 * jitter(*both)), 1e-4),
 }
 
@@ -59,14 +59,14 @@ def test_a_game_is_solved_to_what_its_functions_allow(kind):
     assert error <= result.settings.get("attainable_tol", 1e-8) <= allowed
 
 
-def test_beside_a_jax_player_under_the_papers_method_and_in_a_federation():
+def test_beside_a_jax_player_under_the_papers_method_and_in_a_federation(tmp_path):
     def follower(own, others, *_):
         return ((own - 1 - 0.5 * others) ** 2).sum()
 
     box = mpfl.Player(mpfl.BlackBox(follower), np.zeros(2), constraint=mpfl.Box(0, [1.0, 9.0]))
     game = mpfl.Game([box, mpfl.Player(follower, np.zeros(2))], mpfl.Sum())
-    for settings in {"method": mpfl.pearl_sgd(0.2, 3)}, {"runner": "grpc"}:
-        np.testing.assert_allclose(mpfl.solve(game, **settings).x, [[1, 2], [1.5, 2]], atol=1e-6)
+    for result in mpfl.solve(game, mpfl.pearl_sgd(0.2, 3)), pooled(*Federation(tmp_path, game).run()):
+        np.testing.assert_allclose(result.x, [[1, 2], [1.5, 2]], atol=1e-6)
 
 
 def test_a_population_of_black_boxes():

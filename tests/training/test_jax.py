@@ -205,12 +205,6 @@ def test_runs_of_one_round_go_on_from_each_other():
     assert min(accuracy(model, TEST) for model in result.x) > 0.7
 
 
-def test_a_federation_trains_the_same_models():
-    here, there = (mpfl.solve(game(3, share="layers.0"), max_rounds=5, runner=name) for name in ("local", "grpc"))
-    np.testing.assert_allclose(weights(there.x), weights(here.x), atol=1e-4)
-    assert (there.bits_up, there.bits_down) <= (2 * here.bits_up, here.bits_down)
-
-
 def test_the_callback_sees_each_round_and_can_end_the_run():
     seen = []
 

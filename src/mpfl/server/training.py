@@ -15,7 +15,8 @@ from mpfl.game.observation import Mean, Sum
 from mpfl.game.roster import Roster
 from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, ROTATIONS, TURN, Exchange
 from mpfl.local.hosted import Hosted, Work
-from mpfl.local.training import LocalTraining, Training
+from mpfl.local.learner import LocalTraining
+from mpfl.local.training import Training
 from mpfl.messages.message import Announcement, Message, PerPlayer, Sliced, Summed, Values
 from mpfl.server.strategy import ServerStrategy, Setting
 from mpfl.status import Status

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -70,6 +71,19 @@ def test_two_nodes_match_the_local_runner(cluster, game, method):
     np.testing.assert_allclose(np.concatenate(result.x), np.concatenate(local.x), atol=1e-6)
     np.testing.assert_allclose(result.multipliers, local.multipliers, atol=1e-6)
     assert 8 * result.transport["payload_bytes_up"] == result.bits_up * (2 / 3 if method is None else 1)
+
+
+def test_oracles_and_learners(cluster):
+    market = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "numpy_oracle.py"))["market"]()
+    np.testing.assert_allclose(mpfl.solve(market, runner="ray").x, mpfl.solve(market).x, atol=1e-6)
+
+    def loss(own, others, batch):
+        return ((own["shared"] + own["private"] - batch) ** 2).mean() + mpfl.distance(own, others)
+
+    model, rows = {"shared": np.zeros(300, np.float32), "private": 0.0}, np.arange(3.0).reshape(3, 1, 1)
+    game = mpfl.Game([mpfl.Learner(loss, model, own, share="shared") for own in rows], mpfl.Mean())
+    there, here = (mpfl.solve(game, mpfl.train(participation=0.7), max_rounds=6, runner=on) for on in ("ray", "local"))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), there.x, here.x)
 
 
 @pytest.mark.parametrize("method", [WITH_MOMENTUM, NOISY, on_sums(then=0.3)], ids=["server", "transform", "sums"])

@@ -61,7 +61,7 @@ class JaxTrainer(Trainer):
 
     def __init__(self, learner: Learner, aggregated: bool, optimizer: Any, compiled: dict[Hashable, Any]) -> None:
         super().__init__(learner, aggregated)
-        if not isinstance(optimizer, optax.GradientTransformation):
+        if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps):
             raise InputError(f"a JAX model needs an Optax optimiser, such as optax.adam(1e-3), not {optimizer!r:.60}")
         weights, self._optimizer = self.weights, optax.with_extra_args_support(optimizer)
         self.wide = any(weights.arrays[place].dtype == np.float64 for place in weights.trained)
