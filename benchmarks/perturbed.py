@@ -14,7 +14,7 @@ from benchmarks.generated import flat
 def family_of(generated):
     """θ[0] tilts each player's loss, θ[1] scales every other one, and θ[2] moves bounds and totals."""
     game, random = generated.game, np.random.default_rng(0)
-    x = mpfl.solve(game).x
+    x = mpfl.solve(game, max_rounds=100).x
     sizes = [np.abs(flat(own)) + (1e-2 * np.abs(flat(x)).mean()) for own in x]
     tilts = [random.standard_normal(len(size)) / size for size in sizes]
 
@@ -57,11 +57,11 @@ def family_of(generated):
 def differences(build, direction):
     """Along `direction` from θ = 0: the central difference, and by how much those on the two sides disagree.
 
-    The step moves the equilibrium by about 1e-5 of its size.
+    The step moves the equilibrium by about 1e-5 of its size. Raises `NotConverged` if a solve cannot give the digits.
     """
 
     def at(step):
-        return flat(mpfl.solve(build(step * direction), tol=1e-11, max_rounds=100, throw=False).x)
+        return flat(mpfl.solve(build(step * direction), tol=1e-11, max_rounds=100).x)
 
     here = at(0.0)
     step = min(1e-3, 1e-11 * np.linalg.norm(here) / (np.linalg.norm(at(1e-6) - here) or 1e-300))

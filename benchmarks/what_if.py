@@ -25,10 +25,10 @@ def accuracy_targets(seeds):
         try:
             build = family_of(generate(seed))
             found = flat(jax.jvp(mpfl.equilibrium_of(build), (np.zeros(3),), (direction,))[1])
+            expected, bend = differences(build, direction)
         except (mpfl.NotDifferentiable, mpfl.NotConverged):
             refused += 1
             continue
-        expected, bend = differences(build, direction)
         if bend > 1e-3 * np.linalg.norm(expected):
             bent += 1
             continue
