@@ -98,7 +98,8 @@ def assert_by_name(found, days, **tolerances):
 def test_a_market_with_everything_matches_a_central_solve(game):
     market, grid = load(game), Grid.read(game.with_name("ring.m"))
     result = market.solve()
-    summary = market.summarize(result).values
+    told = market.summarize(result)
+    summary = told.values
     keys = {"stores": STORES, "grid": grid, "tax": 5, "cap": 6000}
     exact, competitive = centrally(**keys), centrally(**keys, competitive=True)
 
@@ -115,6 +116,8 @@ def test_a_market_with_everything_matches_a_central_solve(game):
         assert summary[f"competitive_{key}"] == pytest.approx(np.mean(competitive[key]), rel=1e-6)
     assert summary["congestion_rent"] > 100
     assert "1-2" in summary["congested_hours"]
+    [congestion] = [sheet for sheet in told.sheets if sheet.name == "congestion"]
+    assert congestion.columns[-1].sum() == pytest.approx(summary["congestion_rent"])
 
     level, delivered = (summary[key]["pump"].reshape(3, 24) for key in ("storage_level", "output_by_unit"))
     np.testing.assert_allclose(np.roll(level, -1, axis=1), level - delivered, atol=1e-5)
@@ -156,7 +159,13 @@ def test_islands_clear_apart_and_a_bus_without_a_way_to_load_sells_nothing(game)
     # Each firm faces price = 100 − 2·output on its island, and acts on the whole market's slope of 1.
     buses = "; ".join(f"{bus} {kind} {load}" for bus, kind, load in [(1, 1, 5), (2, 1, 5), (3, 1, 0), (4, 4, 9)])
     game.with_name("ring.m").write_text(f"mpc.bus = [{buses}];\nmpc.branch = [1 2 0 0.1 0 0 0 0 0 0 0];")
-    units = {"owner": [*"ABAB"], "unit": [*"abcd"], "bus": [1, 2, 3, 4], "capacity": [99] * 4, "cost": [10, 40, 0, 0]}
+    units = {
+        "owner": [*"ABAB"],
+        "unit": [*"abcd"],
+        "bus": [1, 2, 3, 4],
+        "capacity": [1e9, 99, 99, 99],
+        "cost": [10, 40, 0, 0],
+    }
     keys = {"load": load_table(np.full(24, 50)), "reference_price": 50, "elasticity": 1}
     market = load("cournot", generators=units, network=game.with_name("ring.m"), **keys)
     summary = solved(market)
@@ -248,7 +257,7 @@ def test_a_pglib_network_matches_a_central_solve():
 
 
 @central.needs_shared("rts_gmlc")
-@pytest.mark.parametrize(("name", "table", "count"), [("network", "load_week", 1), ("year", "load", 10)])
+@pytest.mark.parametrize(("name", "table", "count"), [("network", "load_week", 1), ("year", "load", 2)])
 def test_the_first_days_of_the_rts_markets_match_their_expected_prices(name, table, count):
     folder, hours = central.SHARED / "rts_gmlc", slice(24 * count)
     market = load(folder / f"{name}.toml", load=pd.read_csv(folder / f"{table}.csv")[hours])

@@ -27,6 +27,8 @@ class Clearing:
     flows: np.ndarray
     carbon_price: np.ndarray
     """By day, under a cap."""
+    line_prices: np.ndarray
+    """Of the limit of each of `Rules.lines`."""
 
     @classmethod
     def of(
@@ -35,10 +37,17 @@ class Clearing:
         """From the total net output by day and hour, the `shared_prices`, and what is fed in at each bus if known."""
         price, flows = (rules.intercept - rules.slope * sold)[:, None], np.zeros((rules.days, 0, HOURS))
         if (network := rules.network) is None:
-            return cls(rules, price, sold[:, None], flows, prices[0])
+            return cls(rules, price, sold[:, None], flows, *prices)
         price = price - network.charges(rules.lines, prices[1])
         consumption = network.share[:, None] * np.maximum(rules.intercept - price, 0) / rules.slope[:, None]
-        return cls(rules, price, consumption, flows if fed is None else network.flows(fed), prices[0])
+        return cls(
+            rules,
+            price,
+            consumption,
+            flows if fed is None else network.flows(fed),
+            prices[0],
+            prices[1][:, len(network.references) :],
+        )
 
     @cached_property
     def price(self) -> np.ndarray:
@@ -53,9 +62,11 @@ class Clearing:
 
     @cached_property
     def line_rent(self) -> np.ndarray:
-        """By day and line: the flow times the rise in price along it."""
-        ends = self.rules.network.ends if self.rules.network else np.zeros((0, 2), int)
-        return (self.flows * (self.prices[:, ends[:, 1]] - self.prices[:, ends[:, 0]])).sum(axis=2)
+        """By day and line: the flow times the price of its limit. In all, buyers pay that more than owners get."""
+        rent = np.zeros(self.flows.shape[:2])
+        if self.rules.network:
+            rent[:, self.rules.lines] = (self.flows[:, self.rules.lines] * self.line_prices).sum(axis=2)
+        return rent
 
     @property
     def _share(self) -> np.ndarray:

@@ -27,6 +27,8 @@ from mpfl.storage.tables.hourly import HOURS
 if TYPE_CHECKING:
     from scipy.sparse import sparray
 
+_UNREACHABLE = 100
+"""A capacity of this many times what consumers would take for free is never used."""
 CONSUMERS = "consumers"
 STORE_ROWS = (-1.0, 1.0, 0.0)
 """How a store's three rows count in its owner's output."""
@@ -96,6 +98,8 @@ def owner(name: str, market: Market, competitive: bool = False, rows: int = 0) -
     if rules.states_sales:
         sales = (np.arange(rows) == used)[:, None].astype(float)
         start[:, used], lower[:, used], upper[:, used] = lower.sum(axis=1), -np.inf, np.inf
+        # The solver sizes a linear cost's steps by its bounds, so one that stands for no limit must be none.
+        upper[:, : len(units)][market.capacity > _UNREACHABLE * rules.intercept / rules.slope.min()] = np.inf
         places = column(market.places(units), np.tile(market.places(stores), 2))[:, 0]
         contribution = _product(np.vstack([sales.T, rules.measured[:, places] * sign.T]))
 
