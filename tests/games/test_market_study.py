@@ -155,6 +155,13 @@ def test_days_that_nothing_ties_together_match_a_central_solve(game, cap, monkey
     assert summary["tax_revenue"] == pytest.approx(5 * summary["emissions"])
 
 
+def test_a_unit_whose_ramp_leaves_it_no_choice_does_not_upset_the_solver(game):
+    units = UNITS | {"ramp": [9.75, 40, np.inf, 0, 0]}  # the sun's must stay at its nightly 0
+    market = load(game, generators=units, network="none", schedule="mean-day", emissions_cap="none")
+    exact = centrally([1 / np.mean(1 / LOAD, axis=0)], [SUN.mean(axis=0)], units, stores=STORES, tax=5)
+    np.testing.assert_allclose(solved(market)["price"], exact["price"][0], rtol=1e-6)
+
+
 def test_islands_clear_apart_and_a_bus_without_a_way_to_load_sells_nothing(game):
     # Each firm faces price = 100 − 2·output on its island, and acts on the whole market's slope of 1.
     buses = "; ".join(f"{bus} {kind} {load}" for bus, kind, load in [(1, 1, 5), (2, 1, 5), (3, 1, 0), (4, 4, 9)])

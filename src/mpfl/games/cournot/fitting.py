@@ -11,7 +11,7 @@ from mpfl.games.cournot.game import CONSUMERS
 from mpfl.games.cournot.market import Market
 from mpfl.games.cournot.network import Network
 from mpfl.games.cournot.units import Ownership, Stores, Units, positions_by
-from mpfl.storage.tables.hourly import HOUR_LABELS, HOURS
+from mpfl.storage.tables.hourly import HOUR_LABELS
 from mpfl.text import counted, fold, some
 
 Placed = TypeVar("Placed", Units, Stores)
@@ -85,20 +85,13 @@ def require_feasible(market: Market, place: str) -> None:
     """Refuse minimum outputs that the ramps or the cap on emissions rule out."""
     if market.units.min_output is None:
         return
-    if market.units.ramp is not None:
-        limited, hours = market.is_ramp_limited, np.arange(HOURS)
-        least, most, ramp = market.least[:, limited], market.capacity[:, limited], market.units.ramp[limited, None]
-        for hour in hours:
-            if (short := (most + ramp * np.abs(hours - hour)).min(axis=2) < least[..., hour] * (1 - 1e-12)).any():
-                day, row = np.argwhere(short)[0]
-                raise InputError(
-                    f"{place}: unit {market.units.unit[limited][row]!r} cannot ramp between its min_output at "
-                    f"{HOUR_LABELS[hour]} and what is available in the other hours of day {day + 1}."
-                )
+    least, most = market.reach()
+    if (short := most < least * (1 - 1e-12)).any():
+        day, unit, hour = np.argwhere(short)[0]
+        raise InputError(
+            f"{place}: unit {market.units.unit[unit]!r} cannot ramp between its min_output and what is available, "
+            f"around {HOUR_LABELS[hour]} of day {day + 1}."
+        )
     cap, rates = market.rules.emissions_cap, market.units.emissions
-    if (
-        cap is not None
-        and rates is not None
-        and (forced := (market.least.sum(axis=2) @ rates).max()) > cap * (1 + 1e-12)
-    ):
+    if cap is not None and rates is not None and (forced := (least.sum(axis=2) @ rates).max()) > cap * (1 + 1e-12):
         raise InputError(f"{place}: the minimum outputs alone emit {forced:g} in a day, above emissions_cap = {cap:g}.")

@@ -92,14 +92,16 @@ def owner(name: str, market: Market, competitive: bool = False, rows: int = 0) -
 
     lower, upper = np.zeros((2, rules.days, rows, HOURS))
     upper += column(np.zeros(len(units)), stores.power, stores.power, stores.energy)
-    lower[:, : len(units)], upper[:, : len(units)] = market.least, market.capacity
+    least, most = market.reach()
+    is_fixed = most <= least  # stated as that, since the solver needs room between bounds that differ
+    lower[:, : len(units)], upper[:, : len(units)] = np.where(is_fixed, most, [market.least, market.capacity])
     start, sign = lower.copy(), column(np.ones(len(units)), np.repeat(STORE_ROWS, len(stores)))
     sales, contribution = sign, None
     if rules.states_sales:
         sales = (np.arange(rows) == used)[:, None].astype(float)
         start[:, used], lower[:, used], upper[:, used] = lower.sum(axis=1), -np.inf, np.inf
         # The solver sizes a linear cost's steps by its bounds, so one that stands for no limit must be none.
-        upper[:, : len(units)][market.capacity > _UNREACHABLE * rules.intercept / rules.slope.min()] = np.inf
+        upper[:, : len(units)][most > _UNREACHABLE * rules.intercept / rules.slope.min()] = np.inf
         places = column(market.places(units), np.tile(market.places(stores), 2))[:, 0]
         contribution = _product(np.vstack([sales.T, rules.measured[:, places] * sign.T]))
 

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from mpfl.games.cournot.network import Network
 from mpfl.games.cournot.units import Assets, Stores, Units
+from mpfl.storage.tables.hourly import HOURS
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,15 @@ class Market:
     def has_ramps(self) -> bool:
         """Whether any unit's ramp can bind."""
         return bool(self.is_ramp_limited.any())
+
+    def reach(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the most that each unit can make, given its ramp and its limits in the day's other hours."""
+        least, most = self.least, self.capacity.copy()
+        if self.units.ramp is not None:
+            for hour, beside in [*pairwise(reversed(range(HOURS))), *pairwise(range(HOURS))]:
+                least[..., beside] = np.maximum(least[..., beside], least[..., hour] - self.units.ramp)
+                most[..., beside] = np.minimum(most[..., beside], most[..., hour] + self.units.ramp)
+        return least, most
 
     def places(self, assets: Assets) -> np.ndarray:
         """Where each unit's bus stands in the network. One that is cut off makes nothing, so any place will do."""
