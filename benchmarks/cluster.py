@@ -3,11 +3,15 @@
 unshare -n sh -c 'ip link set lo up && python -m benchmarks.cluster'
 """
 
+import argparse
 import os
 import sys
+import tempfile
 import threading
+import time
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +20,8 @@ import psutil
 import mpfl
 from benchmarks.federation import METHOD, largest_difference, timed_solve
 from benchmarks.harness import Target, print_table, report
+from benchmarks.population import LIMIT
+from benchmarks.scale import write_fleet
 from mpfl.runners.ray import RayRunner
 from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
 
@@ -91,6 +97,24 @@ def speed_target():
     return Target("Speed of two one-core workers, to one's", one / two, at_least=1.6, detail=detail)
 
 
+def fleet_targets(vehicles):
+    """A fleet under a feeder limit, from the call to the result."""
+    seconds, driver = {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        write_fleet(Path(folder), vehicles)
+        game = mpfl.games.load(Path(folder, "game.toml"), feeder_limit=LIMIT * vehicles).game
+    for workers in (1, 2):
+        began, spent = time.perf_counter(), time.process_time()
+        result, _, each_round = timed_solve(game, runner=RayRunner(workers))
+        seconds[workers], driver[workers] = (time.perf_counter() - began, each_round), time.process_time() - spent
+    (one, one_round), (two, two_round) = seconds.values()
+    detail = f"{one:.0f} and {two:.0f} s in {result.rounds} rounds, of which the driver's CPU {driver[2]:.1f} s"
+    return [
+        Target(f"Speed of two workers on {vehicles:,} vehicles, to one's", one / two, at_least=1.7, detail=detail),
+        Target("The same, in a round", one_round / two_round, at_least=1.7),
+    ]
+
+
 def cost_rows():
     quadratic = mpfl.games.quadratic()
     cases = {
@@ -107,6 +131,9 @@ def cost_rows():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fleet", type=int, metavar="VEHICLES", help="only two workers against one, on such a fleet")
+    vehicles = parser.parse_args().fleet
     if not isolated():
         sys.exit(NOT_ISOLATED)
     first, second, *_ = cores = sorted(os.sched_getaffinity(0))
@@ -116,6 +143,8 @@ def main():
         cluster.wait_for_nodes()
         for thread in psutil.Process().threads():  # the driver may use any core
             os.sched_setaffinity(thread.id, cores)
+        if vehicles:
+            return report("Cluster", fleet_targets(vehicles))
         targets = [memory_target(), speed_target()]
         columns = ["Game", "Local, ms a round", "Ray, ms a round", "Ray start, s", "Rounds", "Payload, B", "Difference"]
         print_table("The cost of a round on two workers (bytes are for one player, both ways)", columns, cost_rows())

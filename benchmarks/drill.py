@@ -10,6 +10,7 @@ from itertools import count, cycle
 from pathlib import Path
 
 from benchmarks.harness import Target, print_table, report
+from mpfl import Sum
 from tests.runners.grpc.drill import FAULTS, SCENARIOS, Drill
 from tests.runners.grpc.games import assert_same_run
 
@@ -20,7 +21,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--masked", action="store_true", help="only the scenarios that run under masks")
     arguments = parser.parse_args()
+    scenarios = [name for name in SCENARIOS if not arguments.masked or isinstance(SCENARIOS[name]()[0].observe, Sum)]
     rng, inflicted, runs, wrong = random.Random(arguments.seed), Counter(), count(), 0
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(scratch, "compiled"))  # so that a restart is quick
@@ -29,8 +32,8 @@ def main():
         def drill(scenario):
             return Drill(scenario, Path(scratch, str(next(runs))), rng.getrandbits(32))
 
-        undisturbed = {scenario: drill(scenario).run([]) for scenario in SCENARIOS}
-        for done, scenario in enumerate(cycle(SCENARIOS)):  # noqa: B007
+        undisturbed = {scenario: drill(scenario).run([]) for scenario in scenarios}
+        for done, scenario in enumerate(cycle(scenarios)):  # noqa: B007
             if (left := arguments.faults - inflicted.total()) <= 0:
                 break
             disturbed = drill(scenario)

@@ -12,7 +12,11 @@ from mpfl.arrays import Array
 
 def octets(array: Array) -> Array:
     """An array's bytes as a flat NumPy array. It may hold random keys."""
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if (
+        type(array) is not np.ndarray
+        and isinstance(array, jax.Array)
+        and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    ):
         array = jax.random.key_data(array)
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
@@ -27,4 +31,4 @@ def digest(*parts: Array | str) -> bytes:
 
 def checksum(arrays: Iterable[Array]) -> int:
     """The sum of the arrays' CRC-32s, modulo 2³². It is quick, and notices accidents only."""
-    return sum(zlib.crc32(octets(array)) for array in arrays) % 2**32
+    return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays) % 2**32

@@ -69,8 +69,8 @@ class SummedIncrements(Increments):
         super().__init__(hosted, relayed=True, shares_strategy=shares_strategy)
         channel = channel_of(roster, hosted.compressors, hosted.indices)
         codec = Codec(channel, channel, hosted.public_seed, np.int64(hosted.first_round))
-        traceable = not hosted.transforms and all(each.traceable for each in (hosted.local, *channel.compressors))
-        bind: Callable[..., Any] = compile_with if traceable else partial
+        traceable = hosted.local.traceable and all(each.traceable for each in channel.compressors)
+        bind: Callable[..., Any] = compile_with if traceable and not hosted.transforms else partial
         self._step = bind(_step, self.setup, codec, roster.axis)
         self._anchor = self.x
         entries = np.arange(self._width)[None]

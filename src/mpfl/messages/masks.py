@@ -53,7 +53,8 @@ class Masks:
         """Take each neighbour's public key, by its place in the roster."""
         if (own := self._key) is None:
             raise MaskError("the neighbours' keys were sent twice")
-        self._key, secrets = None, []
+        self._key = None
+        secrets: list[tuple[bytes, np.ufunc]] = []
         for neighbour, key in keys.items():
             pair = b"".join(sorted([key, self.public_key]))
             try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +92,7 @@ Announcement = dict[str, Any]
 """By name: an array of any shape and type that every player receives, a `Sliced` or a `Relayed`."""
 
 
+@cache
 def is_float(dtype: Any) -> bool:
     """Also for bfloat16, which NumPy does not count among its floats."""
     return np.dtype(dtype).kind not in "biu"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mpfl.arrays import Array, compile_with, namespace
+from mpfl.arrays import Array, namespace
 from mpfl.errors import InputError
 from mpfl.game.observation import View
 from mpfl.game.roster import Roster
@@ -66,7 +66,6 @@ class Relay(ServerStrategy):
 
     def init(self, setting: Setting) -> tuple[RelayState, Announcement]:
         x, view = setting.opening["x"], setting.roster.view
-        self._combine = compile_with(combine, view, self.shares_strategy)
         state = self._first(Replica(x, view.table(x), Gauge.first(float(np.linalg.norm(x)))))
         return state, self.replica(state)
 
@@ -74,9 +73,9 @@ class Relay(ServerStrategy):
         return {sent_as(self.shares_strategy): Compressed()}
 
     def step(self, state: RelayState, received: Values) -> tuple[RelayState, Announcement]:
-        replica, change = self._combine(state.replica, received[sent_as(self.shares_strategy)])
-        change = None if change is None else np.asarray(change)
-        return self.advanced(state, replica, 1), answer(self.setting.roster.view, self.shares_strategy, change)
+        public = self.setting.roster.view, self.shares_strategy
+        replica, change = combine(*public, state.replica, received[sent_as(self.shares_strategy)])
+        return self.advanced(state, replica, 1), answer(*public, change)
 
     def horizon(self, state: RelayState) -> float:
         """How many rounds may run before `advanced` must see one."""

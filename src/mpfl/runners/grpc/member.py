@@ -1,6 +1,5 @@
 """One player of a federation, on its own machine."""
 
-import hashlib
 import json
 import logging
 import os
@@ -175,7 +174,7 @@ class Member:
             unread := [name for name in _PROXIES if name.upper() in os.environ and name not in os.environ]
         ):
             _log.warning("%s is set, but gRPC reads only %s, in lower case", unread[0].upper(), unread[0])
-        with AuditLog(self._audit_path) as self._audit:
+        with AuditLog(self._audit_path, self._roster.names, consent.masked) as self._audit:
             self._audit.write(
                 "terms",
                 player=self._identity.name,
@@ -286,7 +285,8 @@ class Member:
         if reply is not self._last_reply:  # or the request has come twice
             if request.ask.task == Task.PROPOSE and not reply.trouble:
                 self._spend_round(request.ask.round)
-            self._record(request, reply)
+            messages, neighbours = list(self._worker.uplink.messages), self._peers.fingerprints
+            self._audit.record(request, reply, messages, neighbours)
         self._last_reply = reply
         return reply
 
@@ -297,31 +297,6 @@ class Member:
         if self._last_contact >= self._last_progress + PROGRESS_SECONDS:
             self._last_progress = self._last_contact
             _log.info("round %d", round + 1)
-
-    def _record(self, request: wire.Request, reply: wire.Reply) -> None:
-        entry: dict[str, Any] = {"request": request.number}
-        match request.WhichOneof("task"):
-            case "open":
-                start = request.open.HasField("start")
-                self._audit.write("opened", **entry, start_given=start, neighbours=self._peers.fingerprints)
-            case "identify":
-                entry |= {"task": "identify", "messages": ["fingerprint"]}
-            case "ask" if reply.payload:
-                task, messages = Task(request.ask.task).name.lower(), list(self._worker.uplink.messages)
-                entry |= {
-                    "task": task,
-                    "round": request.ask.round,
-                    "messages": messages,
-                    "masked": self._consent.masked,
-                }
-            case "release":
-                present = [self._roster.names[place] for place in request.release.present]
-                entry |= {"task": "propose", "messages": list(self._worker.uplink.messages), "masked": True}
-                entry |= {"summed_with": present}
-            case "report" if reply.payload:
-                entry |= {"task": "report", "messages": [name for name, *_ in json.loads(reply.form)], "masked": False}
-        if payload := reply.payload:
-            self._audit.write("sent", **entry, bytes=len(payload), sha256=hashlib.sha256(payload).hexdigest())
 
     def _outcome(self, finish: wire.Finish) -> Outcome:
         name, report = self._identity.name, self._stores.report(finish.run)

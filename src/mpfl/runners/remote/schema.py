@@ -24,8 +24,6 @@ from mpfl.messages.message import (
     Relayed,
     Sliced,
     Summed,
-    Values,
-    added,
     is_float,
     offsets,
     widened,
@@ -73,14 +71,11 @@ class Uplink:
         """What each site is told."""
         return [json.dumps([_spelt(*each, site) for each in self.messages.items()]) for site in self._sites]
 
-    def pack(self, values: Values) -> bytes:
-        """The payload of the one site."""
-        return b"".join(
-            self._layouts.own.pack(values[name])
-            if isinstance(message, Compressed)
-            else np.asarray(values[name], message.dtype).tobytes()
-            for name, message in self.messages.items()
-        )
+    def pack(self, message: Message, value: Any) -> bytes:
+        """The one site's piece of a message."""
+        if isinstance(message, Compressed):
+            return self._layouts.own.pack(value)
+        return np.asarray(value, message.dtype).tobytes()
 
     def pieces(self, payloads: Sequence[bytes]) -> dict[str, list[bytes]]:
         """Each message's bytes from each site, of payloads that have the right lengths."""
@@ -94,13 +89,14 @@ class Uplink:
         if isinstance(message, Compressed):
             return self._layouts.own.unpack(b"".join(pieces))
         if isinstance(message, Summed):
-            return added([np.frombuffer(piece, message.dtype) for piece in pieces]).reshape(message.shape)
+            rows = widened(np.frombuffer(b"".join(pieces), message.dtype)).reshape(len(pieces), *message.shape)
+            return np.asarray(rows.sum(0, rows.dtype))
         return widened(np.frombuffer(b"".join(pieces), message.dtype))
 
-    def undefined(self, message: Message, value: Any, pieces: list[bytes], seed: int, round: int) -> list[int]:
+    def undefined(self, message: Message, value: Any, pieces: list[bytes], seed: Any, round: int) -> list[int]:
         """The sites whose pieces of a message with this `value` are not finite."""
         if isinstance(message, Compressed):
-            players = self._layouts.own.not_finite(value, np.uint64(seed), round)
+            players = self._layouts.own.not_finite(value, seed, round)
             return hosts(self._sites, players)
         if not is_float(message.dtype) or np.isfinite(value).all():
             return []

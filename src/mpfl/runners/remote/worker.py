@@ -25,6 +25,8 @@ from mpfl.runners.remote.schema import (
 )
 from mpfl.storage.archive import Damaged, PlayerStores, read_archive, write_archive
 
+_TASKS = tuple(Task)
+
 _log = logging.getLogger(__name__)
 
 
@@ -134,23 +136,24 @@ class Worker:
         self.site.announce(announcement)
 
     def _ask(self, task: wire.Ask, checksum: int | None) -> wire.Reply:
-        if task.task not in list(Task) or self._opening is None:
+        if task.task >= len(_TASKS) or self._opening is None:
             raise ProtocolError("the coordinator asked an unknown question")
         if task.form:
             self.uplink = Uplink(read_messages(task.form), [range(len(self._players))], self._layouts)
-        question = Question(Task(task.task), self.uplink.messages, task.round, task.size, task.tol)
+        question = Question(_TASKS[task.task], self.uplink.messages, task.round, task.size, task.tol)
         return self._respond(task, question, checksum)
 
     def _respond(self, task: wire.Ask, question: Question, checksum: int | None) -> wire.Reply:
         assert self._opening is not None
         uplink, values = self.uplink, self.site.ask(question, checksum)
-        payload, undefined = uplink.pack(values), False
-        clock = int(self.site.public_seed), self._opening.first_round + task.round
-        for name, pieces in uplink.pieces([payload]).items():
-            undefined |= bool(uplink.undefined(uplink.messages[name], values[name], pieces, *clock))
-            if isinstance(uplink.messages[name], Compressed):
-                self._sent[name] = pieces[0]
-        return wire.Reply(payload=payload, undefined=undefined)
+        pieces, undefined = [], False
+        clock = self.site.public_seed, self._opening.first_round + task.round
+        for name, message in uplink.messages.items():
+            pieces.append(piece := uplink.pack(message, values[name]))
+            undefined |= bool(uplink.undefined(message, values[name], [piece], *clock))
+            if isinstance(message, Compressed):
+                self._sent[name] = piece
+        return wire.Reply(payload=b"".join(pieces), undefined=undefined)
 
     def _report(self, run: int) -> wire.Reply:
         report = self.site.report()
