@@ -135,12 +135,16 @@ class PlayerStores:
         return CheckpointStore(self._folder, f"run-{run:016x}")
 
     def keep_report(self, run: int, report: Snapshot) -> None:
-        """The player's part of the result, in the place of a snapshot whose mark is 0."""
-        self.of(run).write(0, report)
+        """The player's part of the result, under the marks 0 and 1. It has no earlier one to fall back on."""
+        for mark in (0, 1):
+            self.of(run).write(mark, report)
         self.forget_oldest(run)
 
     def report(self, run: int) -> Snapshot:
-        return self.of(run).read(0)
+        try:
+            return self.of(run).read(0)
+        except Damaged:
+            return self.of(run).read(1)
 
     def forget_oldest(self, current: int) -> None:
         files = self._folder.glob(f"run-{'[0-9a-f]' * 16}-*.npz")

@@ -163,3 +163,14 @@ def test_a_player_gives_up_on_an_absent_coordinator(federate):
     game, credentials = federation.game, federation.folder / NAMES[0]
     with pytest.raises(mpfl.MpflError, match=r"gave up on the coordinator at 127\.0\.0\.1"):
         join(game.roster, game.players[0], federation.address, credentials=credentials, timeout=0.3)
+
+
+def test_a_player_whose_report_is_damaged_before_the_verdict_still_gets_its_result(federate):
+    def damage(member, request):
+        reply = member.honest_answer(request)
+        if request.HasField("report"):
+            max(member._folder.glob("*.npz"), key=lambda path: path.stat().st_mtime_ns).write_bytes(b"PK")
+        return reply
+
+    result, outcomes = federate(trio()).run(METHOD, players={"birch": {"tamper": damage}}, **FEW)
+    assert (outcomes[1].x == result.x[1]).all()
