@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mpfl.research.paper import claims
@@ -56,7 +58,10 @@ def default_solver(experiments: Experiments) -> Exhibit:
         tuned, (default,) = experiments.tuned(study), experiments.default_solver(study).curves
         curves = [default, tuned.curve("pearl-svrg", TAU), tuned.curve("c-pearl-svrg", TAU)]
         titles = {"round": f"The {study.name} game", "bits": "", "oracle_calls": ""}
-        share_heights([sheet.draw(curves, title, cost, log_x=True) for cost, title in titles.items()])
+        axes = [sheet.draw(curves, title, cost, log_x=True) for cost, title in titles.items()]
+        share_heights(axes)
+        for ax in axes:
+            _mark_first_round(ax)
         tables.append(tabulate(curves).assign(game=study.name))
         found += claims.of_default_solver(study.name, default, tuned.curves)
     lines = sheet.figure.axes[0].get_lines()
@@ -64,6 +69,13 @@ def default_solver(experiments: Experiments) -> Exhibit:
         line.set_label(f"{line.get_label()}, τ = {TAU}, best step size")
     sheet.legend(lines)
     return Exhibit(sheet.figure, pd.concat(tables), found)
+
+
+def _mark_first_round(ax: Axes) -> None:
+    """A logarithmic axis has no place for the start, and the default solver does nearly all in its first round."""
+    line = ax.get_lines()[0]
+    line.set(markevery=1, markersize=9)
+    ax.annotate("after one round", tuple(np.asarray(line.get_xydata())[0]), (6, 4), textcoords="offset points", size=8)
 
 
 def _three_panels(runs: Sweep) -> Figure:
