@@ -163,4 +163,4 @@ class Separable(ServerStrategy):
     def _spelt(state: Values, point: np.ndarray) -> np.ndarray:
         """The total and the price of each coordinate, from the total and those of the usage."""
         total, prices = np.split(point, [state["usage"].shape[1]])
-        return np.stack([total, prices @ state["usage"]])
+        return np.stack([total, prices @ state["usage"]]) if len(prices) else total[None]

@@ -20,7 +20,7 @@ class Point(NamedTuple):
     """What the server announces."""
 
     total: np.ndarray
-    prices: np.ndarray
+    prices: np.ndarray = np.zeros(1)
     """For each coordinate."""
 
 
