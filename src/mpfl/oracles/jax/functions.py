@@ -104,7 +104,7 @@ class _Stack:
 
     def jacobian(self, x: np.ndarray) -> Entries:
         def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
-            multiply = _first_transposed if self._by_rows else _first
+            multiply: Callable[..., Array] = _first_transposed if self._by_rows else _first
             return np.asarray(multiply(*members_of(members, self.group, x[self.columns]), directions))
 
         found = self._jacobians(products)
