@@ -120,8 +120,8 @@ class SharedConstraints:
         charges = np.split(prices, np.cumsum([len(part.lower) for part in self._parts])[:-1])
         with jax.enable_x64(True):
             values, jacobians, hessians = zip(*map(_linearise, self._parts, entries, charges), strict=True)
-        diagonal = (sparse.block_diag(list(map(sparse.csr_array, each)), "csr") for each in (jacobians, hessians))
-        return np.concatenate(values), *diagonal
+        jacobian, hessian = (sparse.block_diag(list(map(sparse.csr_array, m)), "csr") for m in (jacobians, hessians))
+        return np.concatenate(values), jacobian, hessian
 
     def violation(self, usage: np.ndarray) -> np.ndarray:
         """By how much each row lies above (positive) or below (negative) its bounds."""
@@ -195,7 +195,8 @@ def _linearise(part: _Part, usage: np.ndarray, prices: np.ndarray) -> tuple[Any,
 
     if not callable(part.rows):
         return part.rows @ usage, part.rows, sparse.csr_array((len(usage),) * 2)
-    return tuple(map(np.asarray, _derivatives(part.rows, usage, prices)))
+    values, *derivatives = _derivatives(part.rows, usage, prices)
+    return np.asarray(values), *map(np.nan_to_num, derivatives)  # a norm has none at 0, where 0 is a subgradient
 
 
 @jax.jit(static_argnums=0)

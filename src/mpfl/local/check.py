@@ -215,7 +215,15 @@ class Check:
 
         evaluations = _WORK / self._losses.work
         search = Search(
-            best, sets, lambda y: project(sets, y, fallback=x), x, length, streams, evaluations, *local[-2:]
+            best,
+            sets,
+            lambda y: project(sets, y, fallback=x),
+            x,
+            length,
+            streams,
+            evaluations,
+            ~self._losses.is_analytic,
+            *local[-2:],
         )
         # A point on a concave kink can look stationary from one side, so it is tried from both.
         if (on_kink := players & local.on_concave_kink).any():

@@ -18,7 +18,9 @@ _RAYS = 6
 _FEWEST_POINTS, _MOST_POINTS = 6, 60
 """On each ray."""
 _CLOUD_STARTS = 2
+_BISECTIONS = 20
 _ROUNDING = 1e-11
+_UNDERFLOW = 1e-200
 
 
 class Best:
@@ -32,6 +34,13 @@ class Best:
         self.x, self.value = x, value
         self.unexcused = np.zeros_like(value)
         """The most by which any gain exceeded its excuse."""
+
+    @property
+    def observed(self) -> np.ndarray:
+        """The largest value that each player observes."""
+        losses = self._objective.losses
+        assert losses is not None
+        return losses.others_owners.max(np.abs(self._objective.others))
 
     def offer(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the values and the gradients there."""
@@ -55,6 +64,7 @@ class Search:
         length: A natural length for each coordinate.
         streams: A random number in [0, 1) for each coordinate, in as many rows as are asked for.
         evaluations: About how many evaluations it may take.
+        is_piecewise: For each player, whether its loss may be flat in a region.
         blocks: A number for each coordinate. Those with different numbers seem not to interact.
         downhill: A direction of negative curvature, or zero.
     """
@@ -68,14 +78,19 @@ class Search:
         length: np.ndarray,
         streams: Callable[[int], np.ndarray],
         evaluations: float,
+        is_piecewise: np.ndarray,
         blocks: np.ndarray,
         downhill: np.ndarray,
     ) -> None:
         self._best, self._sets, self._x, self._length, owners = best, sets, x, length, sets.owners
         self._value, self._gradient = best.offer(x)
         self.is_nonconvex = np.zeros(owners.players, bool)
-        self.is_flat = self._gradient == 0
-        """For each coordinate, whether its gradient is exactly zero all along some ray without a bound."""
+        self._project, self._is_piecewise = project, owners.spread(is_piecewise)
+        # Beside a pole, the loss changes over distances as small as the strategies themselves.
+        sizes = np.array([owners.max(np.abs(x)), best.observed, owners.max(length) / 100])
+        self._finest = np.where(sizes > 0, sizes, np.inf).min(0)
+        self.is_flat = np.zeros(len(x), bool)
+        """For each coordinate, whether its gradient vanishes all along some ray without a bound."""
         self.starts: list[np.ndarray] = []
         """Points that may lie in other valleys."""
         self._partitions = [Owners(blocks, blocks.max() + 1), Owners(np.arange(len(x)), len(x))][
@@ -83,7 +98,7 @@ class Search:
         ]
         self._points = int(np.clip(evaluations / (_RAYS + 1), _FEWEST_POINTS, _MOST_POINTS))
 
-        ends, changes, has_plateau, has_slope = [], [], np.zeros(len(x), bool), self._gradient != 0
+        ends, changes, has_plateau, has_slope = [], [], np.zeros(len(x), bool), np.abs(self._gradient) >= _UNDERFLOW
         for direction in self._directions(streams, downhill):
             bound = np.where(direction > 0, sets.upper, sets.lower)
             reach = _FARTHEST * np.maximum(length, 1 / _FARTHEST)
@@ -112,8 +127,7 @@ class Search:
         """Returns the loss's change over a length, and the coordinates whose gradient was zero throughout."""
         x, owners, way = self._x, self._sets.owners, end - self._x
         lengths = np.maximum(owners.max(np.abs(way) / self._length), 1e-300)
-        nearest = np.minimum(owners.max(np.abs(x)), owners.max(self._length)) / owners.max(np.abs(way))
-        nearest = np.clip(np.where(nearest > 0, nearest / 100, 1e-4 / lengths), 1e-30, 1e-2)
+        nearest = np.clip(self._finest / owners.max(np.abs(way)) / 100, 1e-100, 1e-2)
         # A third of the points lie evenly, and a third each ever closer to either end.
         third = (np.arange(self._points // 3)[:, None] + 1) / (self._points // 3)
         grid = np.sort(
@@ -128,14 +142,16 @@ class Search:
         height = [np.zeros(each.players) for each in self._partitions]
         lowest, chosen = [np.full(each.players, np.inf) for each in self._partitions], [x, x]
         last = x, self._value, self._gradient
-        change, is_flat = np.zeros(owners.players), self._gradient == 0
+        change, is_flat = np.zeros(owners.players), np.abs(self._gradient) < _UNDERFLOW
+        edge = np.array([x, x])
         for share in grid:
             point = self._sets.inside(x + owners.spread(share) * way)
             value, gradient = self._visit(point, *last)
             is_defined = np.isfinite(value)
             gradient = np.where(owners.spread(is_defined), gradient, last[2])
             change = np.where(is_defined & (share * lengths <= 1 + 1e-9), np.abs(value - self._value), change)
-            is_flat &= gradient == 0
+            ends = is_flat & ~(np.abs(gradient) < _UNDERFLOW)
+            edge[:, ends], is_flat = (last[0][ends], point[ends]), is_flat & ~ends
             for place, blocks in enumerate(self._partitions):
                 before, after = (blocks.sum(each * (point - last[0])) for each in (last[2], gradient))
                 height[place] = height[place] + (before + after) / 2
@@ -146,7 +162,21 @@ class Search:
                 chosen[place] = np.where(blocks.spread(falls) & owners.spread(is_defined), point, chosen[place])
             last = point, value, gradient
         self.starts += [start for start in chosen if (start != x).any()]
+        if (ends := (edge[0] != x) & self._is_piecewise).any():
+            self._find_edge(*np.where(ends, edge, x))
         return change, is_flat
+
+    def _find_edge(self, flat: np.ndarray, sloped: np.ndarray) -> None:
+        """Bisect to where a plateau ends in each coordinate. A valley there can be narrower than any grid."""
+        start, outward = self._x, np.sign(sloped - flat)
+        for _ in range(_BISECTIONS):
+            middle = (flat + sloped) / 2
+            gradient = self._best.offer(self._project(middle))[1]
+            flat, sloped = np.where(gradient == 0, (middle, sloped), (flat, middle))
+            start = np.where((gradient * outward < 0) & (start == self._x), middle, start)
+        if (start != self._x).any():
+            self.is_nonconvex |= self._sets.owners.any(start != self._x)
+            self.starts.append(start)
 
     def _scatter(self, ends: np.ndarray, streams: Callable[[int], np.ndarray]) -> None:
         """Random points between the rays. Within bounds alone, each coordinate chooses for itself."""

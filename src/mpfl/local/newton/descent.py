@@ -15,7 +15,9 @@ UNBOUNDED = 1e15
 _CLOSENESS = 0.05
 """How far inside its set, in lengths, a descent begins. It is near enough to stay in its valley."""
 _REGULARISATION = 1e-9
-_MOST_ITERATIONS = 200
+_FEWEST_ITERATIONS, _MOST_ITERATIONS = 15, 200
+_PIECES_VISITED = 10**6
+"""Bounds a descent's iterations where a large table has a kink in each sample."""
 _LONGEST = 8
 """In lengths, the most that a line search extends a step to."""
 _MOST_TRIALS = 12
@@ -50,7 +52,8 @@ def descend(
     owners, active, x = problem.owners, players.copy(), iterate.x
     is_nonconvex, is_unbounded, is_undefined = np.zeros((3, owners.players), bool)
     damping, farthest = np.zeros(owners.players), UNBOUNDED * (np.abs(x) + iterate.length)
-    for _ in range(most):
+    pieces = problem.pieces.stop - problem.pieces.start
+    for _ in range(min(most, max(_FEWEST_ITERATIONS, _PIECES_VISITED // max(pieces, 1)))):
         here = Linearisation(problem, iterate, objective)
         is_undefined |= active & here.is_undefined
         is_nonconvex |= active & ~here.is_undefined & here.is_nonconvex

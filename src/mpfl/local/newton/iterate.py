@@ -151,10 +151,11 @@ class Problem:
         width = kinks.max(moves) + np.where(lead < 1e20, lead, 0.0)
         width = closeness * kinks.spread(np.where(width > 0, width, 1.0))
         # A convex kink's barrier is to weigh as much as a bound's.
-        natural = (
-            2 * closeness**2 * iterate.energy[self.losses.piece_owners] / (found.weights * kinks.spread(kinks.counts))
-        )
-        width = np.where(found.weights > 0, np.clip(natural, width / 100, 1000 * width), width)
+        owner = self.losses.piece_owners
+        natural = 2 * closeness**2 * iterate.energy[owner] / (found.weights * kinks.spread(kinks.counts))
+        width = np.where(found.weights > 0, np.clip(natural, width / 100, np.bincount(owner)[owner] * width), width)
+        # Rounding a loss that also has a concave kink can lead its player out of its valley.
+        width = np.where((np.bincount(owner, found.weights < 0) > 0)[owner], width / 100, width)
         iterate.is_idle[self.pieces] = ~(found.weights > 0)  # a minimum lies on no other kink
         for _ in range(_MOST_NARROWINGS):
             slack = iterate.slack[self.pieces] = behind + width / 2
@@ -163,7 +164,7 @@ class Problem:
             found = self.losses.smoothed(x, objective.others, self.smoothing(iterate), change)
             if not (is_undefined := self.owners.any(~np.isfinite(found.gradient))).any():
                 break
-            width = np.where(is_undefined[self.losses.piece_owners], width / 10, width)
+            width = np.where(is_undefined[owner], width / 10, width)
         iterate.weight[iterate.is_idle] = 0.0
         return iterate
 

@@ -35,6 +35,8 @@ from mpfl.messages.message import Values
 
 _OWN_DIGITS = 30
 """A coordinate is held to this many times `tol` of its own size, for as long as its steps shrink."""
+_TRUST = 4
+"""In lengths, the longest move of a player whose loss is not quadratic."""
 _MOST_RETREATS = 8
 
 
@@ -253,7 +255,8 @@ class NewtonWork(Work):
         self._estimate(here, affine, numbers)
         state.point, state.candidate_point = state.point + move, state.point + (move if to_zero is None else to_zero)
 
-        steps = np.minimum(steps, numbers.step)
+        trusted = _TRUST / self._owners.max(np.abs(direction.x) / here.length)
+        steps = np.minimum(steps, np.where(self._losses.is_quadratic, numbers.step, np.fmin(trusted, numbers.step)))
         state.iterate = advance(problem, iterate, direction, steps)
         for _ in range(0 if self._losses.is_quadratic.all() else _MOST_RETREATS):
             is_undefined = ~np.isfinite(here.objective.loss(self._sets.inside(state.iterate.x))[0])

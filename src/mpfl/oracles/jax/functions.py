@@ -91,7 +91,10 @@ class Functions:
 
 
 class _Stack:
-    """Functions of one form. They stand as the `loss` of a group, which compiles them together."""
+    """Functions of one form. They stand as the `loss` of a group, which compiles them together.
+
+    Where a derivative is NaN, as a norm's is at 0, it counts as 0, which is a subgradient there.
+    """
 
     def __init__(self, group: Group, starts: np.ndarray, rows: np.ndarray, outputs: int) -> None:
         size = group.shape.size
@@ -105,14 +108,14 @@ class _Stack:
     def jacobian(self, x: np.ndarray) -> Entries:
         def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
             multiply: Callable[..., Array] = _first_transposed if self._by_rows else _first
-            return np.asarray(multiply(*members_of(members, self.group, x[self.columns]), directions))
+            return np.nan_to_num(multiply(*members_of(members, self.group, x[self.columns]), directions))
 
         found = self._jacobians(products)
         return Entries(found.columns, found.rows, found.values) if self._by_rows else found
 
     def hessian(self, x: np.ndarray, weights: np.ndarray) -> Entries:
         def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
-            return np.asarray(
+            return np.nan_to_num(
                 _second(*members_of(members, self.group, x[self.columns], weights[self.rows]), directions)
             )
 

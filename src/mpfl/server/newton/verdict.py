@@ -16,7 +16,7 @@ MOST_RESTARTS = 6
 UNDEFINED = "undefined"
 _UNBOUNDED = 1e60
 _DRIFT = 1e3
-"""Strategies that have grown by this factor, and whose steps repeat or grow, are diverging."""
+"""In a linear game, strategies that have grown by this factor, by steps that repeat or grow, are diverging."""
 _FAR, _OUT_OF_REACH = 1e2, 1e8
 """In lengths: how far off the prices must show any feasible point to be, after a stall and without one."""
 
@@ -35,7 +35,13 @@ def judge(context: Context, state: State, report: Report, counts: Counts, receiv
         return checked(context, state, counts)
 
     is_stuck = last / 2 < step and state.idle > 0
-    if is_stuck and state.size > _DRIFT * state.first_size and step > 1e-3 * state.size and change < step:
+    if (
+        is_stuck
+        and not state.players.nonlinear
+        and state.size > _DRIFT * state.first_size
+        and step > 1e-3 * state.size
+        and change < step
+    ):
         state.suspicion = state.suspicion or Status.DIVERGED
     if last / 2 < step and (counts.singular or state.is_singular):
         # Along a flat direction, the proximal weight alone sets the step: too short if it repeats, and else noise.
