@@ -239,3 +239,12 @@ def test_a_resumed_run_is_the_undisturbed_one(tmp_path):
     resumed, whole = mpfl.solve(game, checkpoint=tmp_path), mpfl.solve(game)
     np.testing.assert_array_equal(resumed.x, whole.x)
     assert (resumed.rounds, resumed.bits_up, resumed.oracle_calls) == (whole.rounds, whole.bits_up, whole.oracle_calls)
+
+
+@pytest.mark.parametrize("kind", ["polytope", "network market", "shared"])
+def test_a_start_at_the_answer_saves_rounds(kind):
+    generated = generate(2, kind)
+    cold = mpfl.solve(generated.game)
+    warm = mpfl.solve(generated.game, start=cold)
+    assert generated.error(warm) < 1e-6
+    assert warm.rounds < cold.rounds

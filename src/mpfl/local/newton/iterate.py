@@ -107,15 +107,17 @@ class Problem:
         *,
         length: np.ndarray | float = 0.0,
         closeness: float = 1.0,
+        barrier: float | None = None,
         is_projected: np.ndarray | None = None,
     ) -> Iterate:
         """A centred iterate near the feasible `x`, in units read from the objective there.
 
-        A coordinate's length is at least `length`. The iterate lies within `closeness` lengths of `x`.
+        A coordinate's length is at least `length`. The iterate lies within `closeness` lengths of `x`, and its
+        products are the share `barrier` of the energy: by default, the square of that.
         """
         owners, bounds = self.owners, self.bounds
         is_projected = np.zeros(owners.players, bool) if is_projected is None else is_projected
-        count = len(self.pairs.index)
+        count, barrier = len(self.pairs.index), barrier or closeness**2
         slack, is_idle = np.ones(count), np.zeros(count, bool)
         length, force = self._scales(objective, x, length)
         energy = owners.sum(force * length * ~self.is_fixed) / np.maximum(owners.sum(~self.is_fixed), 1)
@@ -128,18 +130,18 @@ class Problem:
         scale = closeness * np.sqrt(self.jacobian(x).power(2) @ (length * ~self.is_fixed) ** 2)[: self.inequalities]
         # A row that holds well goes on holding, since the loss may be undefined beyond it.
         slack[self.rows] = np.where(room > scale / 100, room, np.abs(room) + np.where(scale > 0, scale / 2, 1.0))
-        weight = closeness**2 * self.pairs.spread(energy) * ~is_idle
+        weight = barrier * self.pairs.spread(energy) * ~is_idle
         dual = weight / slack
         equal = np.zeros(len(self.row_owners.index) - self.inequalities)
         iterate = Iterate(x, slack, dual, weight, is_idle, equal, length, energy, is_projected)
-        return self._start_kinks(objective, iterate, closeness) if self.has_kinks else iterate
+        return self._start_kinks(objective, iterate, closeness, barrier) if self.has_kinks else iterate
 
     @property
     def _exact(self) -> Smoothing:
         ones = np.ones(self.pieces.stop - self.pieces.start)
         return Smoothing(ones, ones, ones, 0 * ones, ones > 0)
 
-    def _start_kinks(self, objective: OwnObjective, iterate: Iterate, closeness: float) -> Iterate:
+    def _start_kinks(self, objective: OwnObjective, iterate: Iterate, closeness: float, barrier: float) -> Iterate:
         """A kink is rounded over the range that its pieces cover in a length, or less if the loss ends sooner."""
         assert self.losses is not None
         kinks, x, exact = self.losses.kinks, self.sets.inside(iterate.x), self._exact
@@ -152,7 +154,7 @@ class Problem:
         width = closeness * kinks.spread(np.where(width > 0, width, 1.0))
         # A convex kink's barrier is to weigh as much as a bound's.
         owner = self.losses.piece_owners
-        natural = 2 * closeness**2 * iterate.energy[owner] / (found.weights * kinks.spread(kinks.counts))
+        natural = 2 * barrier * iterate.energy[owner] / (found.weights * kinks.spread(kinks.counts))
         width = np.where(found.weights > 0, np.clip(natural, width / 100, np.bincount(owner)[owner] * width), width)
         # Rounding a loss that also has a concave kink can lead its player out of its valley.
         width = np.where((np.bincount(owner, found.weights < 0) > 0)[owner], width / 100, width)

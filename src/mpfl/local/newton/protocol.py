@@ -11,6 +11,8 @@ from mpfl.game.roster import Roster
 
 TRIAL_STEPS = np.append(0.5 ** np.arange(15), 0.0)
 """The common steps that one round of the safeguard tries."""
+WARM = 1e-3
+"""How far inside its set a warm start moves, and its barrier, relative to a cold one."""
 PROXIMAL_WEIGHTS = 1e-11, 1e-8, 1e-5
 """What makes a singular system solvable, relative to the stiffness. The server chooses among them."""
 TILES = 1
@@ -65,6 +67,8 @@ class Orders(NamedTuple):
     """Whether the whole game's system is, so that every player adds it."""
     safeguarded: Any = False
     restarts: Any = 0
+    warm: Any = False
+    """Whether the start is taken to be near the answer."""
 
 
 class Numbers(NamedTuple):

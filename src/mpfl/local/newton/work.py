@@ -18,6 +18,7 @@ from mpfl.local.newton.protocol import (
     PROXIMAL_WEIGHTS,
     TILES,
     TRIAL_STEPS,
+    WARM,
     Action,
     Counts,
     Facts,
@@ -178,6 +179,11 @@ class NewtonWork(Work):
     def _is_nonconvex(self, curves_down: np.ndarray) -> np.ndarray:
         return curves_down & ~self._losses.is_kinked  # whose smoothing can curve down in a convex loss
 
+    def _start(self, objective: OwnObjective, x: np.ndarray, is_projected: np.ndarray | None = None) -> Iterate:
+        state = self._state
+        length, near = state.length if len(state.length) else 0.0, WARM if Orders(*state.orders).warm else 1.0
+        return self._problem.start(objective, x, length=length, closeness=near, barrier=near, is_projected=is_projected)
+
     def _approach(self) -> Counts:
         state, problem, sets = self._state, self._problem, self._sets
         objective, x = self._objective(state.point, state.x), state.x
@@ -191,13 +197,13 @@ class NewtonWork(Work):
         # Centring takes a player off its bounds, where a pole may lie, but not off its rows or a projection's edge.
         is_on_edge = self._owners.any(has_collapsed) & (sets.is_general | sets.has_projection) & ~state.responds
         reached, state.candidate = np.where(self._owners.spread(is_on_edge), (x + reached) / 2, reached), x
-        state.x = sets.inside(problem.start(objective, reached, length=state.length, is_projected=state.responds).x)
+        state.x = sets.inside(self._start(objective, reached, state.responds).x)
         return Counts(unbounded=found.is_unbounded.sum())
 
     def _linearise(self, orders: Orders) -> tuple[Values, Counts]:
         state, problem = self._state, self._problem
         objective = self._objective(state.point, state.x)
-        iterate = state.iterate or problem.start(objective, state.x, length=state.length if len(state.length) else 0.0)
+        iterate = state.iterate or self._start(objective, state.x)
         if state.responds.any() and not orders.safeguarded:
             iterate = self._respond(objective, iterate)
         shift = self._shift(objective, iterate) if self._coupling.is_summed else None

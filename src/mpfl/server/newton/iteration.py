@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mpfl.local.newton.protocol import Action, Counts, Numbers, Report, narrowed
+from mpfl.local.newton.protocol import WARM, Action, Counts, Numbers, Report, narrowed
 from mpfl.local.newton.state import nothing
 from mpfl.messages.message import Announcement, Values
 from mpfl.server.newton import safeguard, verdict
@@ -34,16 +34,17 @@ def iterate(context: Context, state: State, received: Values) -> Announcement:
     is_second = state.action is Action.STEP and not Numbers(*state.numbers).size
     if is_second and not state.is_rescaled and report.steps < _BLOCKED * len(context.roster):
         # The start's lengths were too short, and the step that was blocked shows by how much.
-        state.is_rescaled = True
+        state.is_rescaled, state.is_warm = not state.is_warm, False
         return context.start(state, Action.START)
     if refusal := _refuse(context, state, counts, received):
         return refusal
 
     reach, energy, is_first = aggregation.outputs(received["reach"]), report.energy or 1.0, not len(state.units)
     if is_first:
+        near = WARM if state.is_warm else 1.0
         state.units = np.append(np.where(reach > 0, reach, 1.0), energy)
         state.first_size = state.first_size or math.sqrt(report.size + reach[:observed] @ reach[:observed])
-        state.prices = np.array(context.rows.first(state.usage, reach[observed:], energy))
+        state.prices = np.array(context.rows.first(state.usage, near * reach[observed:], near * energy))
     prices = Prices(*state.prices)
     rows = context.rows.at(state.usage, prices.price)
     if state.is_unpriced:

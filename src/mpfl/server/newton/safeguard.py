@@ -59,6 +59,9 @@ def is_out_of_patience(state: State) -> bool:
 
 
 def take_over(context: Context, state: State) -> Announcement:
+    if state.is_warm:  # and yet it was not near
+        state.is_warm = False
+        return context.start(state, Action.START)
     if state.is_safeguarded:
         return verdict.stall(context, state)
     state.is_safeguarded, state.idle, state.prices = True, 0, state.accepted_prices

@@ -34,6 +34,7 @@ class State:
     """Whether the point holds what the observed values were expected to become, and some loss is not linear in it."""
     is_unpriced: bool = False
     """Whether a player found no best response before the shared rows had prices."""
+    is_warm: bool = False
     has_approached: bool = False
     is_rescaled: bool = False
 
@@ -121,7 +122,9 @@ class Context:
         """Record what the players are told."""
         is_unmapped = self.aggregation.layout.is_tiled and not len(state.pattern)
         bits = 0 if len(state.response) else TILES if is_unmapped else state.bits
-        orders = Orders(action, accept, bits, state.proximal, state.is_singular, state.is_safeguarded, state.restarts)
+        orders = Orders(
+            action, accept, bits, state.proximal, state.is_singular, state.is_safeguarded, state.restarts, state.is_warm
+        )
         state.orders, state.numbers = np.array(orders, np.uint8), np.array(numbers or Numbers(), float)
         announcement = {"orders": state.orders} | ({} if numbers is None else {"numbers": state.numbers})
         if point is not None:

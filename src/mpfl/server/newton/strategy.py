@@ -44,6 +44,7 @@ class Newton(ServerStrategy):
         shared = setting.roster.shared
         multipliers = np.zeros(0 if shared is None else len(shared.lower))
         state = State(np.concatenate([seen, 0 * usage]), seen, usage, facts, multipliers)
+        state.is_warm = setting.started
         state.bits = 64 if state.players.varying or shared else 32
         self._require_a_way(state)
         return state, self._context.start(state)

@@ -74,7 +74,7 @@ def is_infeasible(state: State, rows: Rows, energy: float) -> bool:
 def checked(context: Context, state: State, counts: Counts) -> Announcement:
     """Go on from a better strategy, or once from the same point, or else end."""
     if counts.certain and state.restarts < (MOST_RESTARTS if counts.deviating else 1):
-        state.restarts += 1
+        state.restarts, state.is_warm = state.restarts + 1, False
         chance = 1.0 if state.restarts == 1 or counts.deviating == 1 else 0.5
         return context.announce(state, Action.DEVIATE, Numbers(step=chance))
     failure = Status.NOT_BEST_RESPONSE if counts.certain else Status.SAMPLING_NOISE
