@@ -205,6 +205,7 @@ def test_a_slope_that_has_only_underflowed_is_no_minimum():
     game = mpfl.Game([mpfl.Player(lambda own, *_: -jnp.tanh(own), 1.0)])
     assert not mpfl.check_equilibrium(game, [40.0]).passed
     assert not mpfl.solve(game, throw=False, max_rounds=60).converged
+    assert not mpfl.check_equilibrium(mpfl.Game([mpfl.Player(lambda own, *_: jnp.exp(-own), 1.0)]), [703.0]).passed
 
 
 @pytest.mark.parametrize(
@@ -248,3 +249,26 @@ def test_a_start_at_the_answer_saves_rounds(kind):
     warm = mpfl.solve(generated.game, start=cold)
     assert generated.error(warm) < 1e-6
     assert warm.rounds < cold.rounds
+
+
+def test_a_firm_that_is_priced_out_finds_the_narrow_range_in_which_it_profits():
+    firm = mpfl.Player(lambda price, *_: (100 - price) * jax.nn.relu(102 - price), 150.0, constraint=mpfl.Box(0))
+    assert mpfl.solve(mpfl.Game([firm])).x[0] == pytest.approx(101, rel=1e-7)
+
+
+def test_zero_output_beside_a_pole_is_no_equilibrium():
+    assert hard_games.judge(hard_games.inelastic_demand(1500.0, 0.2), 40)[2] == "refused"
+
+
+def test_hotelling_prices_under_clipped_shares():
+    def loss(price, rival, _, cost):
+        return (cost - price) * jnp.clip(0.5 + (rival.sum() - price) / 2, 0, 1)
+
+    result = mpfl.solve(mpfl.Game(mpfl.Player(loss, 0.0, params={"cost": cost}) for cost in (1.0, 2.0)))
+    np.testing.assert_allclose(result.x, [7 / 3, 8 / 3], rtol=1e-7)
+
+
+def test_a_row_on_a_norm_from_zero():
+    disc = NonlinearConstraint(jnp.linalg.norm, -np.inf, 1)
+    player = mpfl.Player(lambda own, *_: ((own - np.array([3, 4])) ** 2).sum(), np.zeros(2), constraint=disc)
+    np.testing.assert_allclose(mpfl.solve(mpfl.Game([player])).x[0], [0.6, 0.8], rtol=1e-7)

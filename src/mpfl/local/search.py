@@ -58,11 +58,11 @@ class Search:
 
     Args:
         best: Is offered every point.
-        sets: Their sets.
+        sets: The players' sets.
         project: The projection onto those.
         x: Their feasible strategies.
         length: A natural length for each coordinate.
-        streams: A random number in [0, 1) for each coordinate, in as many rows as are asked for.
+        streams: From a count to a random number in [0, 1) for each coordinate.
         evaluations: About how many evaluations it may take.
         is_piecewise: For each player, whether its loss may be flat in a region.
         blocks: A number for each coordinate. Those with different numbers seem not to interact.
@@ -93,9 +93,9 @@ class Search:
         """For each coordinate, whether its gradient vanishes all along some ray without a bound."""
         self.starts: list[np.ndarray] = []
         """Points that may lie in other valleys."""
-        self._partitions = [Owners(blocks, blocks.max() + 1), Owners(np.arange(len(x)), len(x))][
-            : 1 + (blocks.max() + 1 < len(x))
-        ]
+        self._partitions = [Owners(blocks, blocks.max() + 1)]
+        if blocks.max() + 1 < len(x):  # a loss may be all but separable in its coordinates
+            self._partitions.append(Owners(np.arange(len(x)), len(x)))
         self._points = int(np.clip(evaluations / (_RAYS + 1), _FEWEST_POINTS, _MOST_POINTS))
 
         ends, changes, has_plateau, has_slope = [], [], np.zeros(len(x), bool), np.abs(self._gradient) >= _UNDERFLOW

@@ -56,8 +56,8 @@ class Problem:
         self.has_kinks = len(pieces) > 0
         self.has_only_bounds, self.has_projection = self.row_owners.counts == 0, sets.has_projection
         self._jacobian: sparse.csr_array | None = None
-        self.analyses: dict[bool, object] = {}
-        """For `Linearisation` to keep what does not change."""
+        self.matrices: dict[bool, object] = {}
+        """For `Matrices` to keep those that do not change."""
 
     def sides(self, x: np.ndarray) -> np.ndarray:
         """c(x), for the rows written as c(x) ≤ 0 and c(x) = 0."""

@@ -8,7 +8,6 @@ With r the gradient of the Lagrangian, c(x) + s = 0 the rows and m = τ·weight,
 K is the Hessian, less the part of the player's own effect that an announced total already holds.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,8 +18,9 @@ from mpfl.local.newton.curvature import Curvature, curvature_of
 from mpfl.local.newton.iterate import Iterate, Problem
 from mpfl.local.newton.kinks import SmoothedKinks
 from mpfl.local.newton.kkt import Factors, Kkt
+from mpfl.local.newton.matrices import Matrices
+from mpfl.local.newton.projections import through_projections
 from mpfl.local.objective import OwnObjective
-from mpfl.oracles.sparsity import assemble
 
 REGULARISATION = 1e-11
 """The softness that makes rows solvable where they repeat, relative to the stiffness."""
@@ -29,8 +29,6 @@ _RIGID = 1e24
 """The relative weight that holds a coordinate at its bound."""
 _OVERSHOOT = 0.6
 """Of a pair's product. It leaves a fifth of the slack and the dual, and not half."""
-_SOFTNESS = 1e-8
-"""Of a projection's normal directions."""
 
 
 class Direction(NamedTuple):
@@ -38,43 +36,6 @@ class Direction(NamedTuple):
     slack: np.ndarray
     dual: np.ndarray
     equal: np.ndarray
-
-
-@dataclass
-class _Analysis:
-    """What follows from the matrices alone, and so is kept for as long as they are the same objects."""
-
-    sources: tuple[object, ...]
-    hessian: sparse.csr_array
-    own_effect: sparse.csr_array | None
-    cross: sparse.csr_array | None
-    jacobian: sparse.csr_array
-
-    @cached_property
-    def matrix(self) -> sparse.csr_array:
-        return self.hessian if self.own_effect is None else self.hessian - self.own_effect
-
-    @cached_property
-    def kkt(self) -> Kkt:
-        return Kkt(self.matrix, self.jacobian)
-
-    @cached_property
-    def diagonal(self) -> np.ndarray:
-        return np.abs(self.hessian.diagonal())
-
-    @cached_property
-    def sizes(self) -> tuple[sparse.csr_array, sparse.csr_array | None, sparse.csr_array]:
-        return abs(self.hessian), None if self.cross is None else abs(self.cross), abs(self.jacobian)
-
-    @cached_property
-    def curvature(self) -> Curvature:
-        return curvature_of(self.hessian, self.diagonal)
-
-    @cached_property
-    def is_singular(self) -> np.ndarray:
-        if self.own_effect is None:
-            return self.curvature.least <= 0
-        return curvature_of(self.matrix, self.diagonal + np.abs(self.own_effect.diagonal())).least <= 0
 
 
 class Linearisation:
@@ -119,19 +80,19 @@ class Linearisation:
     @property
     def cross(self) -> sparse.csr_array | None:
         """The gradient's Jacobian in `others`."""
-        return self._analysis.cross
+        return self._matrices.cross
 
     @property
     def curvature(self) -> Curvature:
         """Of the Hessian alone."""
-        return self._analysis.curvature
+        return self._matrices.curvature
 
     @cached_property
     def is_nonconvex(self) -> np.ndarray:
         """For each player, whether its problem curves downwards here. Smoothed kinks can do so in a convex loss."""
         if not (self.curvature.least < 0).any():
             return np.zeros(self.problem.owners.players, bool)
-        falls = self.curvature.least * np.where(self._analysis.diagonal > 0, self._analysis.diagonal, np.inf)
+        falls = self.curvature.least * np.where(self._matrices.diagonal > 0, self._matrices.diagonal, np.inf)
         return self.problem.owners.any((falls < -REGULARISATION * self.stiffness) & ~self.problem.is_fixed)
 
     @property
@@ -143,7 +104,7 @@ class Linearisation:
     def is_singular(self) -> np.ndarray:
         """For each player, whether K alone may not determine its step."""
         problem, losses = self.problem, self.objective.losses
-        is_singular = problem.owners.any(self._analysis.is_singular & ~problem.is_fixed)
+        is_singular = problem.owners.any(self._matrices.is_singular & ~problem.is_fixed)
         return is_singular if losses is None else is_singular | losses.is_kinked
 
     @cached_property
@@ -156,7 +117,7 @@ class Linearisation:
     @cached_property
     def loss_terms(self) -> np.ndarray:
         """For each coordinate, the size of the terms that make up the loss's gradient."""
-        hessian, cross, _ = self._analysis.sizes
+        hessian, cross, _ = self._matrices.sizes
         smooth = hessian @ np.abs(self.x) + (0.0 if cross is None else cross @ np.abs(self.objective.others))
         if self.problem.has_kinks:  # whose smoothing has a curvature that grows without bound
             smooth = np.where(self._is_kinked, self._first_stiffness * self.length, smooth)
@@ -165,13 +126,13 @@ class Linearisation:
     @cached_property
     def terms(self) -> np.ndarray:
         """The same for all the forces that the residual is the balance of."""
-        rows = np.abs(self._multipliers) @ self._analysis.sizes[2]
+        rows = np.abs(self._multipliers) @ self._matrices.sizes[2]
         return self.loss_terms + np.abs(self._force) + rows + np.abs(self._bound_force)
 
     @cached_property
     def stiffness(self) -> np.ndarray:
         """For each coordinate, a curvature that is natural for it even where the loss has none."""
-        diagonal = self._analysis.diagonal * (~self._is_kinked if self.problem.has_kinks else 1.0)
+        diagonal = self._matrices.diagonal * (~self._is_kinked if self.problem.has_kinks else 1.0)
         stiffness = np.maximum(diagonal, self.terms / self.length)
         if self.objective.weight is not None:
             stiffness += self.objective.weight
@@ -182,11 +143,9 @@ class Linearisation:
 
         Newton's method only halves a slack and a dual that both vanish. Pairs marked as `halving` aim below zero.
         """
-        problem, iterate, analysis, stiffness = self.problem, self.iterate, self._analysis, self.stiffness
+        problem, iterate, matrices, stiffness = self.problem, self.iterate, self._matrices, self.stiffness
         slack, dual, bounds, rows = iterate.slack, iterate.dual, problem.bounds, problem.rows
-        self._excess = np.where(
-            np.abs(self.excess) > _ROUNDING * (analysis.sizes[2] @ np.abs(iterate.x)), self.excess, 0
-        )
+        excess = self.excess * (np.abs(self.excess) > _ROUNDING * (matrices.sizes[2] @ np.abs(iterate.x)))
         residual = self.residual - self._bound_force
         if self._kinks is not None:
             residual = residual + self._kinks.force(None)
@@ -197,10 +156,10 @@ class Linearisation:
         diagonal = problem.on_coordinates(dual[bounds] / slack[bounds]) + regularisation
         diagonal += _RIGID * stiffness * is_held + (0.0 if self.objective.weight is None else self.objective.weight)
         residual = np.where(is_held, diagonal * (iterate.x - self.target), residual + self._shift_force)
-        kkt, matrix = analysis.kkt if not problem.sets.projections else None, analysis.matrix
-        if kkt is None:
-            matrix = matrix + self._through_projections(residual)
-            kkt = Kkt(matrix, self.jacobian)
+        matrix = matrices.matrix
+        if problem.sets.projections:
+            matrix = matrix + through_projections(problem.sets, iterate.x, self.residual, stiffness, residual)
+        kkt = Kkt(matrix, self.jacobian) if problem.sets.projections else matrices.kkt
         softness = np.concatenate([slack[rows] / dual[rows], np.zeros(len(iterate.equal))])
         # Rows that repeat each other would make the system singular.
         least = REGULARISATION * (kkt.squares @ (1 / stiffness))
@@ -212,7 +171,7 @@ class Linearisation:
 
         self.factors = Factors(kkt, np.concatenate([diagonal, -softness]), stiffness)
         padding = np.zeros(len(iterate.equal))
-        self._constant = np.concatenate([-residual, np.concatenate([slack[rows], padding]) - self._excess])
+        self._constant = np.concatenate([-residual, np.concatenate([slack[rows], padding]) - excess])
         self._overshoot: np.ndarray | float = 0.0
         if halving is not None and halving.any():
             self._overshoot = -_OVERSHOOT * slack * dual * halving
@@ -279,23 +238,9 @@ class Linearisation:
         return float(total)
 
     @cached_property
-    def _analysis(self) -> _Analysis:
-        problem, objective, x = self.problem, self.objective, self.x
-        own, cross, coupling = None, None, objective.coupling
-        if objective.losses is not None:
-            own, cross = objective.losses.hessians(x, objective.others, self._kinks and self._kinks.smoothing)
-        rows = problem.sets.hessian(self.iterate.x, problem.by_row(self._multipliers))
-        charges = coupling.curvature(x, objective.prices) if coupling is not None and objective.is_priced else None
-        seen = coupling.sensitivity(x).seen if coupling is not None and self._in_total else None
-        sources, known = (own, rows, charges, seen, self.jacobian), problem.analyses.get(self._in_total)
-        if not (isinstance(known, _Analysis) and all(a is b for a, b in zip(known.sources, sources, strict=True))):
-            first, *rest = [each for each in (own, rows, charges) if each is not None] or [
-                sparse.csr_array((len(x),) * 2)
-            ]
-            own_effect = None if seen is None or coupling is None else cross @ seen / coupling.divisor
-            known = _Analysis(sources, sum(rest, first), own_effect, cross, self.jacobian)
-            problem.analyses[self._in_total] = known
-        return known
+    def _matrices(self) -> Matrices:
+        smoothing = None if self._kinks is None else self._kinks.smoothing
+        return Matrices.at(self.problem, self.objective, self.iterate, self.jacobian, smoothing, self._in_total)
 
     @cached_property
     def _first_stiffness(self) -> np.ndarray:
@@ -308,23 +253,6 @@ class Linearisation:
             step = np.where(problem.owners.spread(self.iterate.is_projected), residual / self.stiffness, np.nan)
             target = np.where(step > x - sets.lower, sets.lower, np.where(step < x - sets.upper, sets.upper, target))
         return target
-
-    def _through_projections(self, residual: np.ndarray) -> sparse.csr_array:
-        """Newton's equation for x = Π(x − r/γ), as a term to add to K and a change of `residual`, made in place."""
-        sets, triplets = self.problem.sets, []
-        for stacked in sets.projections:
-            places = stacked.coordinates
-            weight = self.stiffness[places].max(1, keepdims=True)
-            point = self.iterate.x[places] - self.residual[places] / weight
-            nearest, jacobians = sets.projection_derivatives(stacked, point)
-            identity = np.eye(places.shape[1])
-            jacobians = np.where(np.isfinite(jacobians).all((1, 2), keepdims=True), jacobians, identity)
-            excess = np.linalg.solve(jacobians + _SOFTNESS * identity, identity - jacobians)
-            pushed = residual[places] + weight * (point - nearest)
-            residual[places] = pushed + (excess @ pushed[..., None])[..., 0]
-            rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None])
-            triplets.append(((weight[..., None] * excess).ravel(), rows.ravel(), columns.ravel()))
-        return assemble(triplets, (len(residual),) * 2)
 
     def _convexifying(self, matrix: sparse.csr_array, diagonal: np.ndarray, softness: np.ndarray) -> np.ndarray:
         """The diagonal that turns the least eigenvalue of the system, with its rows eliminated, to its opposite."""
