@@ -37,6 +37,6 @@ def result_at(x, names, **changes):
         "multipliers": np.zeros(0),
         "history": {"round": rounds, "bits": 800 * rounds, "oracle_calls": 10 * rounds, "residual": 0.01**rounds},
         "check": EquilibriumCheck(list(names), np.linspace(0, 1e-12, count), np.zeros(count), np.ones(count, bool)),
-        "settings": {"method": "auto", "tol": 1e-8, "max_bits": None, "seed": 7},
+        "settings": {"method": {"name": "auto"}, "tol": 1e-8, "max_bits": None, "seed": 7},
     }
     return Result(x=list(x), names=list(names), **(fields | changes))

@@ -55,8 +55,8 @@ def test_history_has_a_row_per_round_from_the_start():
 
 @pytest.mark.parametrize("method", [METHOD, None], ids=["pearl", "auto"])
 def test_budgets_are_kept(method):
-    with pytest.raises(mpfl.NotConverged, match="budget is spent after 5 rounds") as failure:
-        mpfl.solve(small_game(), method, max_rounds=5)
+    with pytest.raises(mpfl.NotConverged, match="budget is spent after 2 rounds") as failure:
+        mpfl.solve(small_game(), method, max_rounds=2)
     assert failure.value.result.status == "budget_spent"
     for tol in (None, 1e-8):
         result = mpfl.solve(small_game(), method, tol=tol, max_bits=9000, throw=False)

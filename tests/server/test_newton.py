@@ -147,6 +147,8 @@ def test_firms_of_different_sizes_add_up_a_nonlinear_contribution(observe):
         (lambda x: -jnp.minimum(x, 0), [3, 0.5, 0, -1]),
         (lambda x: jnp.clip(x, 0, np.inf), [2, 0, -0.5, -2]),
         (lambda x: jax.nn.relu(jnp.abs(x) - 1), [2, 0.5, -0.5, -1]),
+        (lambda x: 3 * jnp.abs(x - jnp.clip(x, -1, 0.25)), [0.25, 0.25, -0.5, -1]),
+        (lambda x: jnp.abs(jnp.minimum(x, 0) - x), [2, 0, -0.5, -2]),
         (lambda x: (x - jnp.clip(x, -1, 1)) ** 2 / 2, [2, 0.5, -0.5, -1.5]),
         (lambda x: 2 * jnp.abs(x).max(), [1.5, 0.5, -0.5, -1.5]),
     ],
@@ -156,6 +158,12 @@ def test_kinks_work_as_written(kink, answer):
         lambda own, *_: ((own - np.array([3, 0.5, -0.5, -2])) ** 2).sum() / 2 + kink(own).sum(), np.ones(4)
     )
     np.testing.assert_allclose(mpfl.solve(mpfl.Game([player]), max_rounds=40).x[0], answer, atol=1e-7)
+
+
+@pytest.mark.parametrize("seed", [200_216, 200_351], ids=["steps that explode", "prices that explode"])
+def test_steps_that_go_astray_say_nothing_of_the_game(seed):
+    generated = generate(seed)
+    assert generated.error(mpfl.solve(generated.game)) < 1e-6
 
 
 def test_a_kink_in_each_sample():

@@ -61,7 +61,9 @@ class GradientSteps(LocalWork):
         if batch_size := self._batch_size(group):
             draws, table = len(group) * batch_size, sum(column.size for column in jax.tree.leaves(group.table))
             require_room(f"drawing {self.local_steps:,} batches of {batch_size:,}", draws * self.local_steps)
-            require_room(f"a batch of {batch_size:,}", table // group.samples * batch_size, max(table, MOST_NUMBERS))
+            if table:
+                batch = table // group.samples * batch_size
+                require_room(f"a batch of {batch_size:,}", batch, max(table, MOST_NUMBERS))
         return group
 
     def propose(self, prepared: Group, situation: Situation, memory: None) -> Proposal:

@@ -5,7 +5,7 @@ import pytest
 from scipy.linalg import block_diag
 
 import mpfl
-from mpfl.research.paper.experiments import Experiments
+from benchmarks.known import quadratic_system, solve_system
 
 
 def quadratic(**settings):
@@ -41,8 +41,10 @@ def test_figure_2_has_the_expected_error_of_its_settings():
     uncompressed = np.linalg.norm(np.linalg.matrix_power(kept, 50_000) @ offset) ** 2
     assert (expected[-1], uncompressed) == pytest.approx((1.7e-6, 1.0e-8), rel=0.03)
 
-    curve = Experiments(quick=True, placement={}).increments_and_strategies.curve("c-pearl-sgd")
-    assert 1 - curve.mean()[100] == pytest.approx(1 - expected[100], rel=0.2)
+    game, method = mpfl.games.quadratic(coupling=2.0), mpfl.c_pearl_sgd(1e-3, 5, None, mpfl.RandK(5))
+    answer = solve_system(game, quadratic_system)
+    errors = mpfl.solve(game, method, tol=None, max_rounds=100, reference=answer).history["error"]
+    assert 1 - errors[100] == pytest.approx(1 - expected[100], rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,8 @@ class AndersonWork(Work):
         self._others = Partition(self._coupling.others_owners.counts, hosted.grouping.places)
         self._proximal = isinstance(hosted.local, ProximalResponse)
         if not self._proximal and (roster.shared is not None or self._sets.is_general.any()):
-            raise InputError("this local work cannot honour the game's constraints: use the default method")
+            kind = "shared constraints" if roster.shared is not None else "a player's rows or list of sets"
+            raise InputError(f"this local work cannot honour {kind}: use the default method")
         if compressed and roster.contributions is not None:
             raise InputError("a compressor sends strategies, and so cannot serve players with a contribution")
         self._prepared = hosted.prepare()

@@ -27,6 +27,8 @@ class Kink(NamedTuple):
     shape: tuple[int, ...]
     """Of the pieces, which lie along the last axis."""
     by_sample: bool
+    clip: tuple[tuple[str, int], ...] = ()
+    """For |r − clip(r)|: from r outwards, the name of each step of the clip and the slot that it brings in."""
 
 
 class Smoothing(NamedTuple):
@@ -76,13 +78,17 @@ def structure_of(program: Program | Plain) -> Structure:
             needed.update(own.intersection(step.inputs))
 
     kinks, is_analytic = [], True
+    makers = {slot: step for step in program.steps for slot in step.outputs}
     for place, step in enumerate(program.steps):
         if own.intersection(step.outputs) & needed:
             is_analytic &= step.primitive.name not in _BRANCHING
             if _is_kink(step, forms[step.inputs[0]]):
-                inputs = {slot: forms[slot] for slot in step.inputs}
-                shape = jax.eval_shape(lambda inputs, step=step: _pieces(step, inputs)[1], inputs).shape
-                kinks.append(Kink(place, shape, step.outputs[0] in sampled))
+                clip = _clip_within(step, makers, own)
+                inputs = {slot: forms[slot] for slot in (*step.inputs, *(slot for _, slot in clip))}
+                shape = jax.eval_shape(
+                    lambda inputs, step=step, clip=clip: _pieces(step, clip, inputs)[1], inputs
+                ).shape
+                kinks.append(Kink(place, shape, step.outputs[0] in sampled, clip))
     return Structure(tuple(kink for kink in kinks if math.prod(kink.shape)), is_analytic and not kinks)
 
 
@@ -104,12 +110,13 @@ def smoothed_loss(member: Any, own: Array, others: Array, smoothing: Smoothing) 
 
     def loss(sample: tuple[Array, ...], settings: list[list[Array]]) -> tuple[Array, list[Array]]:
         values, found = member.loss.known() | dict(enumerate((own, others, *sample))), []
-        by_step = {kink.step: each for kink, each in zip(kinks, settings, strict=True)}
+        by_step = {kink.step: (kink.clip, each) for kink, each in zip(kinks, settings, strict=True)}
         for place, step in enumerate(program.steps):
             if place in by_step:
-                sign, pieces = _pieces(step, values)
+                clip, setting = by_step[place]
+                sign, pieces = _pieces(step, clip, values)
                 found.append(pieces)
-                values[step.outputs[0]] = (sign * _maximum(pieces, *by_step[place])).astype(pieces.dtype)
+                values[step.outputs[0]] = (sign * _maximum(pieces, *setting)).astype(pieces.dtype)
             else:
                 values |= step.run(values)
         return values[program.outputs[0]], found
@@ -139,10 +146,32 @@ def _relu(shape: tuple[int, ...]) -> Any:
     return program.steps[-1].settings if isinstance(program, Program) else None
 
 
-def _pieces(step: Step, values: Values) -> tuple[int, Array]:
+def _clip_within(step: Step, makers: dict[int, Step], own: set[int]) -> tuple[tuple[str, int], ...]:
+    """The `Kink.clip` of a distance to an interval, whose nested kinks coincide and so must be taken as one."""
+    difference = makers.get(step.inputs[0])
+    if step.primitive.name != "abs" or difference is None or difference.primitive.name != "sub":
+        return ()
+    for value, slot in (difference.inputs, difference.inputs[::-1]):
+        clip: list[tuple[str, int]] = []
+        while slot != value and (maker := makers.get(slot)) and maker.primitive.name in ("max", "min"):
+            bound, slot = sorted(maker.inputs, key=own.__contains__)
+            if bound in own:
+                return ()
+            clip.insert(0, (maker.primitive.name, bound))
+        if clip and slot == value:
+            return ("value", value), *clip
+    return ()
+
+
+def _pieces(step: Step, clip: tuple[tuple[str, int], ...], values: Values) -> tuple[int, Array]:
     """The step as sign·max(pieces)."""
     name, (first, *rest) = step.primitive.name, [jnp.asarray(values[slot]) for slot in step.inputs]
-    if name.startswith("reduce"):
+    if clip:
+        value, lower, upper = values[clip[0][1]], jnp.array(-jnp.inf, first.dtype), jnp.array(jnp.inf, first.dtype)
+        for limit, slot in clip[1:]:
+            lower, upper = (getattr(jnp, f"{limit}imum")(end, values[slot]) for end in (lower, upper))
+        pieces = jnp.stack(jnp.broadcast_arrays(value - upper, lower - value, jnp.zeros_like(first)), -1)
+    elif name.startswith("reduce"):
         axes = step.params["axes"]
         moved = jnp.moveaxis(first, axes, range(-len(axes), 0))
         pieces = moved.reshape(*moved.shape[: first.ndim - len(axes)], -1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mpfl.errors import InputError
 from mpfl.files import atomic_write
-from mpfl.research.sweep.trial import COSTS, READINGS, Outcome
+from mpfl.research.sweep.trial import COSTS, Outcome
 
 FORMAT_VERSION = 1
 
@@ -31,7 +31,8 @@ class Store:
             with (self.folder / f"{name}.npz").open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
                 if stored["version"] != FORMAT_VERSION or stored["name"] != name:
                     return None
-                return Outcome(str(stored["status"]), {column: stored[column] for column in (*COSTS, *READINGS)})
+                columns = [*COSTS, *(name for name in stored.files if name not in ("version", "name", "status"))]
+                return Outcome(str(stored["status"]), {column: stored[column] for column in columns})
         except (OSError, EOFError, KeyError, ValueError, NotImplementedError, zipfile.BadZipFile):
             return None
 

@@ -156,8 +156,9 @@ class Hub:
     def _await(self, sites: Collection[int], done: Collection[int], replies: dict[int, bytes]) -> None:
         """Fill in `replies` until all of `sites` are in `done`."""
         began = time.monotonic()
-        notice_due, deadline = began + _NOTICE_SECONDS, began + self.timeout
+        notice_due = began + _NOTICE_SECONDS
         while len(done) < len(sites):
+            deadline = began + self.timeout
             if (now := time.monotonic()) >= min(deadline, notice_due) and self._events.empty():
                 awaited = [site for site in sites if site not in done]
                 if now >= deadline:

@@ -29,6 +29,8 @@ def iterate(context: Context, state: State, received: Values) -> Announcement:
     report, counts = Report(*received["report"]), Counts(*received["counts"])
     surplus, state.usage = context.surplus(received["seen"], state.point), received["usage"]
     state.seen = state.point[:observed] + surplus if context.is_summed else received["seen"]
+    if state.action is Action.STEP and state.idle and verdict.is_unbounded(state, report):
+        return safeguard.take_over(context, state)  # the steps have diverged, which says nothing of the game
     if state.action is Action.STEP and (ending := verdict.judge(context, state, report, counts, received)):
         return ending
     is_second = state.action is Action.STEP and not Numbers(*state.numbers).size

@@ -51,6 +51,7 @@ def note_progress(state: State, distance: float) -> bool:
         return False
     state.idle, state.least_error = 0, min(state.least_error, state.error)
     state.accepted_point, state.accepted_prices = state.point, state.prices
+    state.peak = max(state.peak, state.size)
     return True
 
 
@@ -59,6 +60,7 @@ def is_out_of_patience(state: State) -> bool:
 
 
 def take_over(context: Context, state: State) -> Announcement:
+    state.size, state.error = min(state.size, state.peak), state.least_error  # steps that went astray are no measure
     if state.is_warm:  # and yet it was not near
         state.is_warm = False
         return context.start(state, Action.START)

@@ -73,6 +73,7 @@ class Newton(ServerStrategy):
 
     def step(self, state: State, received: Values) -> tuple[State, Announcement]:
         state, context = replace(state), self._context
+        context.setting = self.setting  # the noise of black boxes may have changed the tolerance
         if state.action in LINEARISING:
             announcement = iterate(context, state, received)
             self._require_a_way(state)

@@ -21,12 +21,16 @@ _FAR, _OUT_OF_REACH = 1e2, 1e8
 """In lengths: how far off the prices must show any feasible point to be, after a stall and without one."""
 
 
+def is_unbounded(state: State, report: Report) -> bool:
+    return math.sqrt(report.size) > _UNBOUNDED * max(state.first_size, 1.0)
+
+
 def judge(context: Context, state: State, report: Report, counts: Counts, received: Values) -> Announcement | None:
     """Take in how the last step to a zero barrier went. Returns the announcement if that ends the iteration."""
     step, last, change = math.sqrt(report.error), state.error, math.sqrt(report.change)
     state.error, state.size = step, math.sqrt(report.size)
-    state.peak, size = max(state.peak, state.size), state.yardstick
-    if state.size > _UNBOUNDED * max(state.first_size, 1.0):
+    size = state.yardstick
+    if is_unbounded(state, report):
         return end(context, state, Status.DIVERGED)
     # Steps that shrink slowly add up to more than the last one (Aitken).
     slowness = max(1.0, last / change if change else math.inf) if step > 1e-15 * size else 1.0
