@@ -215,7 +215,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--first-seed", type=int, default=200_000, help="lower seeds are for development")
+    parser.add_argument("--first-seed", type=int, default=201_000, help="lower seeds are for development")
     parser.add_argument("--games", type=int, default=1000, help="how many convex games to generate")
     parser.add_argument("--kind", choices=KINDS, help="generate only this kind")
     options = parser.parse_args()

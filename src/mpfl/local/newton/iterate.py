@@ -152,13 +152,16 @@ class Problem:
         lead = np.minimum.reduceat(np.where(behind > 0, behind, np.inf), kinks.starts)
         width = kinks.max(moves) + np.where(lead < 1e20, lead, 0.0)
         width = closeness * kinks.spread(np.where(width > 0, width, 1.0))
-        # A convex kink's barrier is to weigh as much as a bound's.
-        owner = self.losses.piece_owners
-        natural = 2 * barrier * iterate.energy[owner] / (found.weights * kinks.spread(kinks.counts))
-        width = np.where(found.weights > 0, np.clip(natural, width / 100, np.bincount(owner)[owner] * width), width)
+        owner, rises = self.losses.piece_owners, found.weights * kinks.spread(kinks.counts) * width
+        rounding = _NEGLIGIBLE * np.bincount(owner, np.abs(np.nan_to_num(rises)))[owner] / np.bincount(owner)[owner]
+        has_concave = (np.bincount(owner, rises < -rounding) > 0)[owner]
+        # A minimum lies on a kink only if the loss rises with its value. Behind a concave kink, that does not show.
+        is_convex = (rises > rounding) & ~(has_concave & kinks.spread(kinks.max(moves) == 0))
+        iterate.is_idle[self.pieces] = ~is_convex
+        # Its barrier is to weigh as much as a bound's.
+        widening = np.clip(2 * barrier * iterate.energy[owner] / rises, 0.01, np.bincount(owner)[owner])
         # Rounding a loss that also has a concave kink can lead its player out of its valley.
-        width = np.where((np.bincount(owner, found.weights < 0) > 0)[owner], width / 100, width)
-        iterate.is_idle[self.pieces] = ~(found.weights > 0)  # a minimum lies on no other kink
+        width = width * np.where(is_convex, widening, 1.0) / np.where(has_concave, 100, 1)
         for _ in range(_MOST_NARROWINGS):
             slack = iterate.slack[self.pieces] = behind + width / 2
             product = iterate.weight[self.pieces] = 1 / kinks.spread(kinks.sum(1 / slack))
