@@ -166,26 +166,32 @@ def outcomes(first_seed, convex_games, kind=None):
 
 def generated_targets(options):
     found = list(outcomes(options.first_seed, options.games, options.kind))
-    earlier = {} if options.kind else json.loads(FIRST_RELEASE.read_text())["solved"]
 
     def row(kind):
         chosen = [each for each in found if each.kind == kind]
         rounds = np.percentile([each.rounds for each in chosen], [50, 90, 100]).astype(int)
-        both = [(each.bits, earlier[str(each.seed)][1]) for each in chosen if each.solved and str(each.seed) in earlier]
-        ratio = f"{np.median([now / then for now, then in both]):.2g} on {len(both)}" if both else ""
         bits = f"{np.median([each.bits for each in chosen]):,.0f}"
-        return kind, len(chosen), sum(each.solved for each in chosen), *rounds, bits, ratio
+        return kind, len(chosen), sum(each.solved for each in chosen), *rounds, bits
 
-    columns = ["Kind", "Games", "Solved", "Median rounds", "90th percentile", "Most", "Median bits", "Bits / 0.1.0's"]
+    columns = ["Kind", "Games", "Solved", "Median rounds", "90th percentile", "Most", "Median bits"]
     print_table("Generated games", columns, [row(kind) for kind in KINDS if any(each.kind == kind for each in found)])
     if convex := [each for each in found if each.convex]:
         rounds = [each.rounds if each.solved else np.inf for each in convex]
         yield Target(f"{len(convex)} convex games: % solved", 100 * np.isfinite(rounds).mean(), at_least=99.5)
         yield Target("convex games: median rounds", np.median(rounds), at_most=20)
         yield Target("convex games: % solved within 60 rounds", 100 * (np.array(rounds) <= 60).mean(), at_least=99)
-    lost = sum(not each.solved and str(each.seed) in earlier for each in found)
-    yield Target("games that 0.1.0 solves and this does not", lost, at_most=0)
     yield Target(f"{len(found)} games: wrong verdicts", sum(each.wrong for each in found), at_most=0)
+
+
+def earlier_targets():
+    """The generated games that release 0.1.0 solves, beside its rounds and bits."""
+    earlier = json.loads(FIRST_RELEASE.read_text())["solved"]
+    found = [next(outcomes(int(seed), 1)) for seed in earlier]
+    costs = {"0.1.0": np.array(list(earlier.values())), "Now": np.array([(each.rounds, each.bits) for each in found])}
+    rows = [(name, *(f"{each:,.0f}" for each in np.median(cost, axis=0))) for name, cost in costs.items()]
+    rows.append(("Ratio", *(f"{each:.2g}" for each in np.median(costs["Now"] / costs["0.1.0"], axis=0))))
+    print_table(f"Medians over {len(found)} games that 0.1.0 solves", ["", "Rounds", "Bits"], rows)
+    yield Target("games that 0.1.0 solves and this does not", sum(not each.solved for each in found), at_most=0)
 
 
 def invariance_targets(options):
@@ -208,6 +214,7 @@ PARTS = {
     "paper": lambda _: [*paper_targets("quadratic", 3000, 800), *paper_targets("spectrum", 500, 150)],
     "published": lambda _: [*published_targets(), *rts_targets()],
     "generated": generated_targets,
+    "earlier": lambda _: earlier_targets(),
     "invariance": invariance_targets,
 }
 
