@@ -202,6 +202,7 @@ class _Search:
 
     def _basis(self, slope: np.ndarray, reach: float) -> np.ndarray:
         """Columns along which the curvature is 1, or less if the step would go further than `reach` ranges."""
+        assert self._objective is not None
         best, count = self.best, len(slope)
         moves = np.transpose([best.derivative.forward(direction) for direction in np.eye(count)])
         hessian = _curvature(self._objective, best.derivative.linearised.x, best.theta, moves)

@@ -165,9 +165,8 @@ class Check:
         terms = terms + np.abs(objective.force(x))
         stiffness = np.where(owners.spread(self.sets.has_projection), 0.0, terms / length)
         stiffness = stiffness + owners.spread(owners.mean(terms / length) * np.where(self.sets.has_projection, 1, 1e-3))
-        return _Local(
-            np.where(stiffness > 0, stiffness, 1.0), terms, *np.zeros((2, owners.players), bool), owners.index, 0 * x
-        )
+        nobody = np.zeros(owners.players, bool)
+        return _Local(np.where(stiffness > 0, stiffness, 1.0), terms, nobody, nobody.copy(), owners.index, 0 * x)
 
     def _minimise(
         self,

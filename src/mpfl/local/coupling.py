@@ -7,7 +7,6 @@ import numpy as np
 from scipy import sparse
 
 from mpfl.game.observation import Sum
-from mpfl.game.partition import classify
 from mpfl.game.population import count_of, entries_of
 from mpfl.game.shape import Shape
 from mpfl.local.hosted import Hosted
@@ -126,7 +125,7 @@ class Coupling:
         def targets(shape: Shape) -> np.ndarray:
             return shape.spread_rows(np.arange(width)[None], roster.axis)[0].astype(int)
 
-        known = {shape: targets(shape) for shape in classify(shapes)}
+        known = {shape: targets(shape) for shape in dict.fromkeys(shapes)}
         rows = np.concatenate([place * width + known[shape] for place, shape in enumerate(shapes)])
         return sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows)))), (len(shapes) * width, len(rows)))
 

@@ -283,7 +283,7 @@ class NewtonWork(Work):
         is_short = owners.any(np.abs(affine.x) > _OWN_DIGITS * numbers.tol * own_size)
         is_shrinking = owners.norm(affine.x / own_size) < 0.75 * owners.norm(last / own_size)
         state.is_rough = (is_short & is_shrinking) | is_unsettled(self._problem, here.iterate, affine)
-        state.affine, state.change = affine.x, np.linalg.norm(affine.x - last)[None]
+        state.affine, state.change = affine.x, np.atleast_1d(np.linalg.norm(affine.x - last))
 
     def _along_direction(self, step: float) -> Iterate:
         state = self._state

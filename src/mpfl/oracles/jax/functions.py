@@ -115,9 +115,8 @@ class _Stack:
 
     def hessian(self, x: np.ndarray, weights: np.ndarray) -> Entries:
         def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
-            return np.nan_to_num(
-                _second(*members_of(members, self.group, x[self.columns], weights[self.rows]), directions)
-            )
+            group, own, by_row = members_of(members, self.group, x[self.columns], weights[self.rows])
+            return np.nan_to_num(_second(group, own, by_row, directions))
 
         return self._hessians(products)
 

@@ -77,7 +77,8 @@ class SecondOrder:
             return self._known
 
         def products(directions: np.ndarray, members: np.ndarray | None) -> np.ndarray:
-            return np.asarray(_products(*members_of(members, self.group, x, others, smoothing), directions)[2])
+            group, own, seen, smoothed = members_of(members, self.group, x, others, smoothing)
+            return np.asarray(_products(group, own, seen, smoothed, directions)[2])
 
         if self.group.is_jax:
             entries = self._jacobians(products)
@@ -138,7 +139,7 @@ def _smoothed(group: Group, x: Array, others: Array, smoothing: Smoothing, chang
             return (slope, pieces), weights
 
         point = x, others, smoothing.share, smoothing.lift
-        found, changes, weights = jax.jvp(gradient, point, change, has_aux=True)
-        return Smoothed(*found, weights, *changes)
+        (slope, pieces), changes, weights = jax.jvp(gradient, point, change, has_aux=True)
+        return Smoothed(slope, pieces, weights, *changes)
 
     return group.map(smoothed, x, others, smoothing, change)
