@@ -105,7 +105,7 @@ def test_a_saved_result_warm_starts_a_solve(tmp_path):
     save_result(cold, tmp_path)
     warm = mpfl.solve(game, start=load_result(tmp_path))
     assert warm.rounds < 0.8 * cold.rounds
-    np.testing.assert_allclose(np.concatenate(warm.x), np.concatenate(cold.x), atol=1e-3)
+    np.testing.assert_allclose(np.concatenate(warm.x, axis=None), np.concatenate(cold.x, axis=None), atol=1e-3)
 
 
 def test_the_total_duals_and_deviations_are_kept_and_strategies_may_be_absent(tmp_path):

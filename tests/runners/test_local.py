@@ -59,8 +59,10 @@ def test_budgets_are_kept(method):
         mpfl.solve(small_game(), method, max_rounds=2)
     assert failure.value.result.status == "budget_spent"
     for tol in (None, 1e-8):
-        result = mpfl.solve(small_game(), method, tol=tol, max_bits=9000, throw=False)
-        assert 5000 < result.bits_up + result.bits_down == result.history["bits"][-1] <= 9000
+        result = mpfl.solve(small_game(), method, tol=tol, max_bits=22_000, throw=False)
+        assert 9000 < result.bits_up + result.bits_down == result.history["bits"][-1] <= 22_000
+    for bits in (3000, 9000):
+        assert mpfl.solve(small_game(), method, max_bits=bits, throw=False).history["bits"][-1] <= bits
     assert mpfl.solve(small_game(), method, max_rounds=0, throw=False).rounds == 0
 
 

@@ -132,6 +132,9 @@ class Separable(ServerStrategy):
             return None
         return Status.STALLED if state["is_stopped"] else Status.CONVERGED
 
+    def most_bits_down(self, state: Values) -> int:
+        return 64 * len(self.setting.roster) * (2 * self._spelt(state, state["point"]).size + 3)
+
     def closing(self, state: Values) -> tuple[Values, Announcement]:
         return self._announce(state | {"is_stopped": state["action"] != Action.FINISH}, Action.STOP, state["point"])
 

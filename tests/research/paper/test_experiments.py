@@ -43,8 +43,8 @@ def test_figure_2_has_the_expected_error_of_its_settings():
 
     game, method = mpfl.games.quadratic(coupling=2.0), mpfl.c_pearl_sgd(1e-3, 5, None, mpfl.RandK(5))
     answer = solve_system(game, quadratic_system)
-    errors = mpfl.solve(game, method, tol=None, max_rounds=100, reference=answer).history["error"]
-    assert 1 - errors[100] == pytest.approx(1 - expected[100], rel=0.2)
+    runs = [mpfl.solve(game, method, tol=None, max_rounds=100, reference=answer, seed=seed) for seed in range(30)]
+    assert 1 - np.mean([run.history["error"][100] for run in runs]) == pytest.approx(1 - expected[100], rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The Newton solver as a server strategy."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted, Work
 from mpfl.local.newton.protocol import LINEARISING, TILES, TRIAL_STEPS, Action, Counts, Facts, Numbers, Orders, Report
 from mpfl.local.newton.work import NewtonWork
-from mpfl.messages.message import Announcement, Message, Summed, Values
+from mpfl.messages.message import Announcement, Message, Sliced, Summed, Values
 from mpfl.server.newton import safeguard, verdict
 from mpfl.server.newton.aggregation import Aggregation
 from mpfl.server.newton.iteration import iterate
@@ -97,6 +98,14 @@ class Newton(ServerStrategy):
         """Without a tolerance, a run that has nothing left to do rests until its budget is spent."""
         status = Status(state.status) if state.status else None
         return status if self.setting.tol is not None or status in (Status.DIVERGED, Status.INFEASIBLE) else None
+
+    def most_bits_down(self, state: State) -> int:
+        """A point and two moves, the orders and numbers, and a bit for each entry of a matrix just received."""
+        players, point = len(self.setting.roster), self._context.aggregation.announced(state.point)
+        vectors = 3 * (point.values.size if isinstance(point, Sliced) else players * point.size)
+        matrices = [each for name, each in self.messages(state).items() if name in ("response", "tiles")]
+        pattern = sum(math.prod(each.shape) + 8 for each in matrices if isinstance(each, Summed))
+        return 64 * vectors + players * (64 * len(Numbers._fields) + 8 * len(Orders._fields) + pattern)
 
     def closing(self, state: State) -> tuple[State, Announcement]:
         state = replace(state, restarts=verdict.MOST_RESTARTS)
