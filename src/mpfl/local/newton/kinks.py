@@ -46,6 +46,18 @@ class SmoothedKinks:
         is_tied = kinks.spread(kinks.sum(is_level) > 1) & (self._found.weights < 0)
         return np.bincount(self._losses.piece_owners, is_tied, self._losses.owners.players) > 0
 
+    def is_unsound(self, length: np.ndarray) -> bool:
+        """Whether a kink mixes slopes that the loss cannot mix: it is concave here, or a piece has a kink too."""
+        (x, others), (share, _, _, nothing, exact) = self._point, self.smoothing
+        change = _TIE / 10 * length * scatter(len(x)), np.zeros_like(others), nothing, nothing
+        ahead, behind = (
+            self._losses.smoothed(x + sign * change[0], others, self.smoothing, change).pieces_change
+            for sign in (1, -1)
+        )
+        jumps = np.abs(ahead - behind) > self._kinks.spread(self._kinks.max(np.abs(ahead) + np.abs(behind))) / 10
+        is_mixed = ~exact & (share * (1 - share) > _TIE)
+        return bool((is_mixed & (jumps | (self._found.weights < 0))).any())
+
     def force(self, products: np.ndarray | None) -> np.ndarray:
         """How the gradient changes in a step to a zero barrier that moves nothing else, or what `products` add."""
         share, slack = self.smoothing[:2]

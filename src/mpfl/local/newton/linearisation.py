@@ -96,6 +96,10 @@ class Linearisation:
         return self.problem.owners.any((falls < -REGULARISATION * self.stiffness) & ~self.problem.is_fixed)
 
     @property
+    def has_unsound_kink(self) -> bool:
+        return self._kinks is not None and self._kinks.is_unsound(self.length)
+
+    @property
     def on_concave_kink(self) -> np.ndarray:
         """For each player."""
         return np.zeros(self.problem.owners.players, bool) if self._kinks is None else self._kinks.on_concave_kink()

@@ -130,6 +130,7 @@ class NewtonWork(Work):
         elif orders.action == Action.STEP:
             # The check goes with the linearisation, so that it costs no round of its own.
             is_near = np.linalg.norm(state.affine) < numbers.tol * numbers.size and not state.is_rough.any()
+            is_near = is_near and not (self._here and self._here.has_unsound_kink)
             counts = self._checked(counts, numbers) if is_near else counts._replace(unchecked=len(state.steps))
             uplink["final"] = self._outputs(state.candidate)["seen"]
         self._counted_calls = self._losses.oracle_calls
