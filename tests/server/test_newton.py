@@ -9,7 +9,7 @@ from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, brentq
 
 import mpfl
 from benchmarks import hard_games
-from benchmarks.generated import KINDS, generate, losses
+from benchmarks.generated import KINDS, generate
 from benchmarks.invariance import variants
 from mpfl.server.newton import safeguard
 
@@ -166,14 +166,15 @@ def test_steps_that_go_astray_say_nothing_of_the_game(seed):
     assert generated.error(mpfl.solve(generated.game)) < 1e-6
 
 
-def test_nested_kinks_at_one_point_give_no_wrong_answer(monkeypatch):
-    monkeypatch.setitem(
-        losses.KINKED_LOSSES, "dead band", losses._kinked_loss(lambda r: jnp.abs(r - jnp.clip(r + 1, 0.0, 1.0) + 1))
-    )
-    generated = generate(200_313)
-    result = mpfl.solve(generated.game, max_rounds=40, throw=False)
-    assert generated.traits["kink"] == "dead band"
-    assert result.converged <= (generated.error(result) < 1e-6)
+@pytest.mark.parametrize("start", [-1.0, 0.0, 1.0])
+def test_nested_kinks_at_one_point_give_no_wrong_answer(start):
+    wanted = np.array([-1e-4, -0.5, 0.5, 5.0])
+
+    def loss(own, *_):
+        return ((own - wanted) ** 2 / 2 + 3 * jnp.abs(jnp.maximum(own, 0))).sum()
+
+    result = mpfl.solve(mpfl.Game([mpfl.Player(loss, np.full(4, start))]), max_rounds=40, throw=False)
+    assert not result.converged or result.x[0] == pytest.approx([-1e-4, -0.5, 0, 2], abs=1e-7)
 
 
 def test_a_kink_in_each_sample():
