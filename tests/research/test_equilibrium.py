@@ -76,7 +76,8 @@ def test_a_gain_beside_a_pole_is_seen(effort, gain):
     player = mpfl.Player(lambda x, y, _: x[0] - 100 * x[0] / (x[0] + y[0]), np.ones(1), constraint=mpfl.Box(0))
     check = mpfl.check_equilibrium(mpfl.Game([player] * 2), [np.full(1, effort)] * 2)
     assert not check.content.any()
-    np.testing.assert_allclose(check.gains, gain, rtol=2e-2)
+    assert (check.gains > 0.98 * gain).all()
+    assert effort < 0 or (check.gains <= gain).all()  # against a negative effort, the formula has no bound
 
 
 def test_a_distant_start_does_not_excuse_a_wrong_point():

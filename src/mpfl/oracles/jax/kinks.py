@@ -73,12 +73,12 @@ def structure_of(program: Program | Plain) -> Structure:
     for step in program.steps:
         if sampled.intersection(step.inputs):
             sampled.update(step.outputs)
+    makers = {slot: step for step in program.steps for slot in step.outputs}
     for step in reversed(passing):
         if needed.intersection(step.outputs):
-            needed.update(own.intersection(step.inputs))
+            needed.update(own.intersection([slot for _, slot in _clip_within(step, makers, own)] or step.inputs))
 
     kinks, is_analytic = [], True
-    makers = {slot: step for step in program.steps for slot in step.outputs}
     for place, step in enumerate(program.steps):
         if own.intersection(step.outputs) & needed:
             is_analytic &= step.primitive.name not in _BRANCHING
@@ -148,8 +148,8 @@ def _relu(shape: tuple[int, ...]) -> Any:
 
 def _clip_within(step: Step, makers: dict[int, Step], own: set[int]) -> tuple[tuple[str, int], ...]:
     """The `Kink.clip` of a distance to an interval, whose nested kinks coincide and so must be taken as one."""
-    difference = makers.get(step.inputs[0])
-    if step.primitive.name != "abs" or difference is None or difference.primitive.name != "sub":
+    difference = makers.get(step.inputs[0]) if step.primitive.name == "abs" else None
+    if difference is None or difference.primitive.name != "sub":
         return ()
     for value, slot in (difference.inputs, difference.inputs[::-1]):
         clip: list[tuple[str, int]] = []
