@@ -5,7 +5,7 @@ that is not a convex quadratic is also searched widely.
 """
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from mpfl.local.objective import OwnObjective
 from mpfl.local.owners import Owners
 from mpfl.local.search import Best, Search
 from mpfl.local.sets import Sets
+from mpfl.local.soft_terms import soft_terms
 from mpfl.messages.message import Values
 
 _FIRM, _SLIGHT = 1e-2, 1e-9
@@ -92,6 +93,8 @@ class Check:
             iterate = iterate if self._problem is self._lent else None
             local, (value, gradient) = self._survey(objective, x, length, iterate), objective.evaluate(x)
 
+            self._soft_terms = partial(soft_terms, self._losses, x, others, owners.sum(local.terms * length))
+
             firm = replace(objective, weight=_FIRM * local.stiffness, center=x)
             nearest = self._minimise(firm, x, local, np.isfinite(value), max(tol, 1e-12), iterate)
             distances = (owners.norm(nearest - x) + owners.norm(given - x)) / size
@@ -127,6 +130,11 @@ class Check:
                 "sampled": self._sampled & ~is_beaten,
                 "deviations": np.where(owners.spread(content), x, best.x),
             }
+
+    def soft_terms(self) -> np.ndarray:
+        """What a stiff pull hides of each player's loss, at the point that was last checked. Most players have zero."""
+        with np.errstate(all="ignore"):
+            return self._soft_terms()
 
     @cached_property
     def _problem(self) -> Problem:

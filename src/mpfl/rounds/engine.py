@@ -44,6 +44,8 @@ class Verdict(NamedTuple):
     only_by_sampling: bool
     distance: float
     """The 2-norm of the discontent players' relative distances from a best response."""
+    in_doubt: int
+    """How many players cannot tell whether rounding hides a force on them."""
 
 
 class Engine:
@@ -93,8 +95,8 @@ class Engine:
             size = math.sqrt(self._norms(round)["squared_size"])
             size = yardstick(size, max(size, 1.0))
         answers = self.players.ask(Question(Task.CHECK, VERDICT, round, size, tol))
-        discontent, certainly = answers["discontent"].tolist()
-        return Verdict(discontent, discontent and not certainly, math.sqrt(abs(answers["squared_regret"])))
+        discontent, certainly, in_doubt = answers["discontent"].tolist()
+        return Verdict(discontent, discontent and not certainly, math.sqrt(abs(answers["squared_regret"])), in_doubt)
 
     def _norms(self, round: int) -> Values:
         return self.players.ask(Question(Task.MEASURE, NORMS, round))

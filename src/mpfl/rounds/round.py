@@ -19,8 +19,9 @@ NORMS = {name: Summed(finite=False) for name in ("squared_size", "squared_distan
 BLACK_BOXES = {"black_boxes": Summed((), "int32")}
 """Goes with the opening's messages. If there are any, `RESOLUTION` is asked for after each round."""
 RESOLUTION = {name: Summed(finite=False) for name in ("squared_size", "squared_resolution")}
-VERDICT = {"discontent": Summed((2,), "int64"), "squared_regret": Summed(finite=False)}
-"""How many players would rather move, how many of those even without fresh samples, and their squared distances."""
+VERDICT = {"discontent": Summed((3,), "int64"), "squared_regret": Summed(finite=False)}
+"""How many players would rather move, how many of those even without fresh samples, and how many are in doubt.
+Then the squared distances of the first."""
 
 
 class Task(IntEnum):

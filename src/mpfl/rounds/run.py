@@ -141,6 +141,8 @@ class Run:
         if tol is None:
             return None
         verdict, self._checked = self.engine.check(self.rounds, tol), True
+        if verdict.in_doubt and not verdict.discontent:
+            return None if server.retry(0.0) else Status.STALLED
         if not verdict.discontent:
             return Status.CONVERGED
         if verdict.only_by_sampling and server.method.server is not None:

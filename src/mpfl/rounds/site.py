@@ -236,6 +236,7 @@ class Site:
                 answers = self._answers[place]
                 discontent = ~answers["content"]
                 counts = [discontent.sum(), (discontent & ~answers.get("sampled", np.False_)).sum()]
+                counts.append(np.sum(answers.get("in_doubt", 0)))
                 return {"discontent": counts, "squared_regret": (answers["distances"][discontent] ** 2).sum()}
 
     def _sent(self, name: str, message: Message, values: list[np.ndarray], round: int) -> Any:

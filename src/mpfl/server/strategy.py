@@ -144,7 +144,10 @@ class ServerStrategy(ABC):
         return None
 
     def retry(self, state: State, distance: float) -> State | None:
-        """The check failed, by this relative distance. Returns the state to go on from, or `None` to give up."""
+        """The check failed, by this relative distance. Returns the state to go on from, or `None` to give up.
+
+        The distance is zero if the players' `check` has only marked some as `in_doubt`.
+        """
         return None
 
     def replica(self, state: State) -> Announcement:

@@ -10,7 +10,8 @@ import numpy as np
 
 from mpfl.errors import InputError
 from mpfl.game.partition import Partition
-from mpfl.local.check import Check
+from mpfl.local.check import Check, allowed_distance
+from mpfl.local.first_order.disturbance import Rest
 from mpfl.local.first_order.history import History
 from mpfl.local.first_order.metric import Metric
 from mpfl.local.first_order.responses import ProximalResponse
@@ -99,6 +100,7 @@ class AndersonWork(Work):
         self._told: Values = {}
         self._deviations = np.zeros(0)
         """The better strategies that the check has just found."""
+        self._rest = self._last_rest = Rest.none(self._sets.owners)
         self._undefined = np.zeros(len(hosted.indices), bool)
 
     @property
@@ -131,7 +133,7 @@ class AndersonWork(Work):
 
     def propose(self, round: int) -> Values:
         if len(self._deviations):  # a round follows the check only if it has failed
-            x = self._deviations
+            x, self._last_rest = self._deviations, self._rest
             self._anchor = self._point._replace(x=x, seen=self._seen(x))
             return self._outputs(x) | {"size": x @ x}
         uplink = self._measure() if Order.MEASURE in Order(int(self._told["order"])) else {}
@@ -156,8 +158,13 @@ class AndersonWork(Work):
 
     def check(self, size: float, tol: float) -> Values:
         found = self._check(self.x, self._flat_others(self._point), self._point.prices, size, tol)
+        owners, soft = self._sets.owners, self._check.soft_terms() * found["content"]
+        rest = self._rest = self._last_rest.followed_by(owners, self.x, soft, size, allowed_distance(tol))
         self._deviations = found["deviations"]
-        return found
+        if rest.in_doubt.any():
+            pushed = np.where(owners.spread(rest.in_doubt), rest.pushed(self._hosted, owners, size), self._deviations)
+            self._deviations = project(self._sets, pushed, fallback=self._deviations)
+        return found | {"in_doubt": rest.in_doubt}
 
     def report(self) -> Values:
         x, roster = project(self._sets, self.x), self._hosted.roster
@@ -179,7 +186,7 @@ class AndersonWork(Work):
 
     @property
     def _state(self) -> dict[str, Any]:
-        names = "point last anchor told metrics lifts mean_energy memories deviations undefined"
+        names = "point last anchor told metrics lifts mean_energy memories deviations rest last_rest undefined"
         return {f"_{name}": getattr(self, f"_{name}") for name in names.split()}
 
     def _seen(self, x: np.ndarray) -> np.ndarray:

@@ -134,6 +134,8 @@ class Counts(NamedTuple):
     """Who are discontent even without fresh samples."""
     deviating: Any = 0
     """Who have found a better strategy that no Newton step would lead to."""
+    soft: Any = 0
+    """Whose loss has terms that a stiff pull towards the others hides."""
 
 
 class Layout:

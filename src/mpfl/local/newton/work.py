@@ -324,6 +324,7 @@ class NewtonWork(Work):
         found = self._check(candidate, objective.others, objective.prices, numbers.size, numbers.tol, state.iterate)
         state.answers, discontent = found, ~found["content"]
         marks = {"discontent": discontent, "certain": discontent & ~found["sampled"], "deviating": self._deviating()}
+        marks["soft"] = self._check.soft_terms() != 0
         return counts._replace(**{name: each.sum() for name, each in marks.items()})
 
     def _deviating(self) -> np.ndarray:

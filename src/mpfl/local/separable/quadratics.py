@@ -8,6 +8,7 @@ import numpy as np
 
 from mpfl.arrays import Array, to_numpy
 from mpfl.game.constraints import Box, FixedTotal
+from mpfl.local.soft_terms import SOFT
 from mpfl.oracles.jax.derivatives import OTHERS, OWN
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.objective import Objective
@@ -41,7 +42,7 @@ def block_width(size: int, players: int) -> int:
     return min(players, max(1, _BLOCK_VALUES // size))
 
 
-def read_quadratics(group: Group, divisor: int) -> Iterator[Quadratics]:
+def read_quadratics(group: Group, divisor: int, players: int) -> Iterator[Quadratics]:
     """The group in blocks. Raises `Unfit` unless its losses are such, and strictly convex at a fixed total."""
     constraint, size = group.constraint, group.shape.size
     if (
@@ -64,6 +65,8 @@ def read_quadratics(group: Group, divisor: int) -> Iterator[Quadratics]:
         )
         cross = cross / divisor
         if not (all(is_diagonal) and (own > np.maximum(cross, 0)).all() and np.isfinite(linear + own + cross).all()):
+            raise Unfit
+        if (np.abs(own + (players - 1) * cross) < SOFT * own).any():  # only soft terms resist a move of everyone
             raise Unfit
         bounds = (np.full((1, size), side) for side in (-np.inf, np.inf))
         if block.constraint is not None:

@@ -42,7 +42,8 @@ class SeparableWork(Work):
         try:
             for group, places in zip(hosted.groups if self._is_fit else [], hosted.grouping.places, strict=False):
                 width = block_width(group.shape.size, len(group))
-                for first, losses in zip(range(0, len(group), width), read_quadratics(group, divisor), strict=True):
+                blocks = read_quadratics(group, divisor, len(hosted.roster))
+                for first, losses in zip(range(0, len(group), width), blocks, strict=True):
                     self._places.append(places[first : first + width])
                     self._blocks.append(Block(losses, np.ascontiguousarray(starts[self._places[-1]].T), width))
         except Unfit:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpfl.game.observation import Sum
 from mpfl.game.roster import Roster
+from mpfl.local.first_order.disturbance import SIDES
 from mpfl.local.first_order.history import History
 from mpfl.local.first_order.work import AndersonWork, Order, Squares
 from mpfl.local.hosted import Hosted
@@ -93,6 +94,7 @@ class Anderson(ServerStrategy):
         if state.is_restarting:
             restarted, announcement = self._begin(received, self._split(state.point)[2], state.limit)
             restarted.restarts, restarted.failed_distance = state.restarts + 1, state.failed_distance
+            restarted.pushes = state.pushes
             if restarted.accuracy.size > state.limit:
                 restarted.status = Status.DIVERGED
             return restarted, announcement
@@ -108,9 +110,13 @@ class Anderson(ServerStrategy):
 
     def retry(self, state: State, distance: float) -> State | None:
         """Go on from the better strategies, unless the last attempt left the players as near to these as now."""
+        is_push = not distance
         if state.restarts >= _MOST_RESTARTS or state.failed_distance / 2 < distance < math.inf:
             return None
-        state.status, state.is_restarting, state.failed_distance = "", True, distance
+        if is_push and state.pushes > SIDES:  # one is spare, for a point that the check had overturned
+            return None
+        state.status, state.is_restarting, state.pushes = "", True, state.pushes + is_push
+        state.failed_distance = math.inf if is_push else distance
         return state
 
     def closing(self, state: State) -> tuple[State, Announcement] | None:

@@ -48,6 +48,7 @@ class State:
     """Positive if successive residuals of the optimistic steps differ by half their size, as noise does."""
     tests_feasibility: bool = False
     restarts: int = 0
+    pushes: int = 0
     failed_distance: float = math.inf
     is_restarting: bool = False
     verdict: str = ""

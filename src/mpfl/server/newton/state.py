@@ -46,6 +46,8 @@ class State:
     bits: int = 64
     proximal: int = 1
     is_singular: bool = False
+    is_in_doubt: bool = False
+    """Whether soft terms may decide a direction that the system leaves free."""
 
     gap: float = 0.0
     """The mean of s·y/weight at the last own step."""

@@ -117,7 +117,7 @@ class Newton(ServerStrategy):
     def hand_over(self, state: State) -> str | None:
         # The derivative of a projection jumps, and no barrier smooths that.
         is_stuck = state.players.projected and state.status == Status.STALLED
-        return "first-order" if self.fallback and (is_stuck or self._is_unfit(state)) else None
+        return "first-order" if self.fallback and (is_stuck or state.is_in_doubt or self._is_unfit(state)) else None
 
     def readings(self, state: State) -> dict[str, float]:
         return {"residual": min(1.0, state.error / state.yardstick)}

@@ -14,6 +14,7 @@ from mpfl.status import Status
 
 MOST_RESTARTS = 6
 UNDEFINED = "undefined"
+_EPSILON = np.finfo(np.float64).eps
 _UNBOUNDED = 1e60
 _DRIFT = 1e3
 """In a linear game, strategies that have grown by this factor, by steps that repeat or grow, are diverging."""
@@ -34,7 +35,8 @@ def judge(context: Context, state: State, report: Report, counts: Counts, receiv
         return end(context, state, Status.DIVERGED)
     # Steps that shrink slowly add up to more than the last one (Aitken).
     slowness = max(1.0, last / change if change else math.inf) if step > 1e-15 * size else 1.0
-    if step * slowness <= context.tol * size and state.is_settled and not counts.unchecked:
+    is_damped = counts.soft and state.gap > _EPSILON  # the barrier may outweigh soft terms, and shorten their step
+    if step * slowness <= context.tol * size and state.is_settled and not (counts.unchecked or is_damped):
         state.seen = received.get("final", state.seen)
         return checked(context, state, counts)
 
@@ -83,6 +85,8 @@ def checked(context: Context, state: State, counts: Counts) -> Announcement:
         return context.announce(state, Action.DEVIATE, Numbers(step=chance))
     failure = Status.NOT_BEST_RESPONSE if counts.certain else Status.SAMPLING_NOISE
     state.status = state.trouble or (failure if counts.discontent else Status.CONVERGED)
+    if counts.soft and state.is_singular and state.status == Status.CONVERGED:
+        state.status, state.is_in_doubt = Status.STALLED, True
     return context.announce(state, Action.FINISH)
 
 
