@@ -12,6 +12,8 @@ import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,9 +25,10 @@ from benchmarks.harness import Target, print_table, report
 from benchmarks.population import LIMIT
 from benchmarks.scale import write_fleet
 from mpfl.runners.ray import RayRunner
+from mpfl.runners.ray.actors import Actors
 from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
 
-SITES, FEATURES, CROWD = 8, 50, 100_000
+SITES, FEATURES, CROWD, FLEET = 8, 50, 100_000, 1_000_000
 
 
 @contextmanager
@@ -97,21 +100,54 @@ def speed_target():
     return Target("Speed of two one-core workers, to one's", one / two, at_least=1.6, detail=detail)
 
 
-def fleet_targets(vehicles):
+class FleetRun(NamedTuple):
+    seconds: float
+    round_seconds: float
+    driver_cpu: float
+    driver_round_cpu: float
+    worker_cpu: float
+    """Of the busiest, from the start of its process."""
+
+
+def run_fleet(vehicles, workers):
     """A fleet under a feeder limit, from the call to the result."""
-    seconds, driver = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         write_fleet(Path(folder), vehicles)
         game = mpfl.games.load(Path(folder, "game.toml"), feeder_limit=LIMIT * vehicles).game
-    for workers in (1, 2):
-        began, spent = time.perf_counter(), time.process_time()
-        result, _, each_round = timed_solve(game, runner=RayRunner(workers))
-        seconds[workers], driver[workers] = (time.perf_counter() - began, each_round), time.process_time() - spent
-    (one, one_round), (two, two_round) = seconds.values()
-    detail = f"{one:.0f} and {two:.0f} s in {result.rounds} rounds, of which the driver's CPU {driver[2]:.1f} s"
+    busy, laps, leave = [], [], Actors.__exit__
+
+    def read_clocks(actors, *error):
+        clocks = [actor.__ray_call__.remote(lambda _: time.process_time()) for actor in actors._actors.values()]
+        busy.extend(actors._ray.get(clocks))
+        leave(actors, *error)
+
+    with mock.patch.object(Actors, "__exit__", read_clocks):
+        began = time.perf_counter(), time.process_time()
+        mpfl.solve(
+            game, runner=RayRunner(workers), callback=lambda _: laps.append((time.perf_counter(), time.process_time()))
+        )
+        seconds, cpu = time.perf_counter() - began[0], time.process_time() - began[1]
+    round_seconds, round_cpu = np.median(np.diff(laps, axis=0), axis=0)
+    return FleetRun(seconds, round_seconds, cpu, round_cpu, max(busy))
+
+
+def fleet_targets(vehicles):
+    small = run_fleet(vehicles // 10, 2)  # which also leaves both runs below with nothing to import or compile
+    one, two = (run_fleet(vehicles, workers) for workers in (1, 2))
+
+    def speed(name, seconds):
+        detail = f"{seconds(one):.3g} and {seconds(two):.3g} s"
+        return Target(name, seconds(one) / seconds(two), at_least=1.7, detail=detail)
+
+    detail = (
+        f"{1e3 * small.driver_round_cpu:.1f} and {1e3 * two.driver_round_cpu:.1f} ms; {two.driver_cpu:.1f} s in all"
+    )
+    growth = two.driver_round_cpu / small.driver_round_cpu
     return [
-        Target(f"Speed of two workers on {vehicles:,} vehicles, to one's", one / two, at_least=1.7, detail=detail),
-        Target("The same, in a round", one_round / two_round, at_least=1.7),
+        speed(f"Speed of two workers on {vehicles:,} vehicles, to one's", lambda run: run.seconds),
+        speed("The same, in a round", lambda run: run.round_seconds),
+        speed("The same, by the CPU time of the driver and one worker", lambda run: run.driver_cpu + run.worker_cpu),
+        Target("Driver's CPU time in a round, at tenfold vehicles", growth, at_most=2, detail=detail),
     ]
 
 
@@ -145,7 +181,7 @@ def main():
             os.sched_setaffinity(thread.id, cores)
         if vehicles:
             return report("Cluster", fleet_targets(vehicles))
-        targets = [memory_target(), speed_target()]
+        targets = [memory_target(), speed_target(), *fleet_targets(FLEET)]
         columns = ["Game", "Local, ms a round", "Ray, ms a round", "Ray start, s", "Rounds", "Payload, B", "Difference"]
         print_table("The cost of a round on two workers (bytes are for one player, both ways)", columns, cost_rows())
     return report("Cluster", targets)

@@ -109,12 +109,12 @@ class Roster:
             raise InputError(f"player {self.owner(int(np.argmin(np.isfinite(joint))))!r}: {what} is not finite")
         return joint
 
-    def unravel(self, joint: np.ndarray) -> list[PyTree]:
-        """The inverse of `ravel`."""
+    def unravel(self, joint: np.ndarray, copy: bool = True) -> list[PyTree]:
+        """The inverse of `ravel`. Without `copy`, the strategies are views of `joint`."""
         strategies = []
         for shape, start, stop in runs(self.shapes):
-            block = joint[self.starts[start] :][: (stop - start) * shape.size]
-            strategies += shape.unravel_rows(block.reshape(stop - start, -1).copy())
+            block = joint[self.starts[start] :][: (stop - start) * shape.size].reshape(stop - start, -1)
+            strategies += shape.unravel_rows(block.copy() if copy else block)
         return strategies
 
     def owner(self, coordinate: int) -> str:

@@ -34,7 +34,7 @@ class EquilibriumCheck:
     """The better strategy that each player found, shaped like its `x0`. For one who is content, its own strategy."""
 
     @staticmethod
-    def of(roster: Roster, answers: Mapping[str, np.ndarray]) -> "EquilibriumCheck":
+    def of(roster: Roster, answers: Mapping[str, np.ndarray], copy: bool = True) -> "EquilibriumCheck":
         """From the players' flat answers."""
         return EquilibriumCheck(
             roster.names,
@@ -42,7 +42,7 @@ class EquilibriumCheck:
             answers["distances"],
             answers["content"] != 0,
             answers["searched"] != 0 if "searched" in answers else None,
-            roster.unravel(answers["deviations"]) if "deviations" in answers else None,
+            roster.unravel(answers["deviations"], copy) if "deviations" in answers else None,
         )
 
     @property
@@ -105,12 +105,15 @@ class Result:
 
 
 def from_report(roster: Roster, report: Mapping[str, np.ndarray], status: Status) -> dict[str, Any]:
-    """The fields of a result that are the players' own: `x`, `check` and `duals`, as far as their report has them."""
+    """The fields of a result that are the players' own: `x`, `check` and `duals`, as far as their report has them.
+
+    They are views of the report's arrays.
+    """
     checked = "content" in report and status not in _UNCHECKED
     duals = pieces(report["duals"], report["dual_counts"].astype(int)) if "duals" in report else None
     return {
-        "x": roster.unravel(report["x"]) if "x" in report else None,
-        "check": EquilibriumCheck.of(roster, report) if checked else None,
+        "x": roster.unravel(report["x"], copy=False) if "x" in report else None,
+        "check": EquilibriumCheck.of(roster, report, copy=False) if checked else None,
         "duals": duals,
     }
 

@@ -214,5 +214,6 @@ def _total(roster: Roster, report: Values) -> dict[str, Any]:
     if roster.total is not None and "contributions" in report:
         return {"total": roster.total.unravel(report["contributions"].reshape(len(roster), -1).sum(0))}
     if roster.total is not None and roster.contributions is None and "x" in report:
-        return {"total": roster.total.unravel(Sum(roster.axis).bind(roster.names, roster.shapes).table(report["x"])[0])}
+        view = roster.view if isinstance(roster.observe, Sum) else Sum().bind(roster.names, roster.shapes)
+        return {"total": roster.total.unravel(view.table(report["x"])[0])}
     return {}

@@ -32,6 +32,7 @@ from mpfl.validation import MOST_SEED, require_count, require_number
 
 PROGRESS_SECONDS = 5.0
 _MOST_SETBACKS = 10
+_SAVING_SECONDS_PER_VARIABLE = 2.5e-7  # six float64 of state, at 200 MB a second
 
 _log = logging.getLogger(__name__)
 
@@ -118,13 +119,16 @@ class Job:
                     _log.warning("%s: going back to the last checkpoint", lost)
 
     def _checkpoints(self, folder: Path, runner: str, terms: Mapping[str, Any] | None) -> Checkpoints:
+        if self.checkpoint is None:  # no other run can find them, so there is none to tell this one from
+            expected = self.roster.dimension * _SAVING_SECONDS_PER_VARIABLE
+            return Checkpoints(folder, {}, self.checkpoint_seconds, lasting=False, expected_seconds=expected)
         settings, points = self.settings(runner), {"start": self.start, "reference": self.reference}
         identity = {
             "game": describe_game(self.roster, terms),
             **{name: settings[name] for name in ("method", "seed", "tol", "runner")},
             **{name: None if point is None else digest(point) for name, point in points.items()},
         }
-        return Checkpoints(folder, identity, self.checkpoint_seconds, lasting=self.checkpoint is not None)
+        return Checkpoints(folder, identity, self.checkpoint_seconds, lasting=True)
 
 
 def _logging_progress(between: Callable[[Run], bool]) -> Callable[[Run], bool]:

@@ -2,7 +2,7 @@
 
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -133,6 +133,14 @@ class PlayerStores:
 
     def of(self, run: int) -> CheckpointStore:
         return CheckpointStore(self._folder, f"run-{run:016x}")
+
+    def save(self, run: int, mark: int, snapshot: Snapshot, keep: Collection[int]) -> None:
+        self.of(run).write(mark, snapshot)
+        self.of(run).keep_only({mark, *keep})
+        self.forget_oldest(run)
+
+    def load(self, run: int, mark: int) -> Snapshot:
+        return self.of(run).read(mark)
 
     def keep_report(self, run: int, report: Snapshot) -> None:
         """The player's part of the result, under the marks 0 and 1. It has no earlier one to fall back on."""

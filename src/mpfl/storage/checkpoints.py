@@ -39,9 +39,12 @@ class Checkpoints:
         identity: All that a run must have in common with a checkpoint to resume it, as JSON values.
         seconds: The least time between two snapshots.
         lasting: Whether the folder outlives the run, so that the run's end is worth saving.
+        expected_seconds: How long a save is thought to take, which sets the pause before the first.
     """
 
-    def __init__(self, folder: Path, identity: dict[str, Any], seconds: float, *, lasting: bool) -> None:
+    def __init__(
+        self, folder: Path, identity: dict[str, Any], seconds: float, *, lasting: bool, expected_seconds: float = 0.0
+    ) -> None:
         prepare(folder)
         self._store, self._seconds, self._lasting = CheckpointStore(folder), seconds, lasting
         self._store.require_own("identity")
@@ -49,7 +52,7 @@ class Checkpoints:
         self._fingerprints: np.ndarray | None = None
         self.number = 0
         """That of the snapshot last saved or resumed. The start of the run counts as 0."""
-        self._due = 0.0
+        self._due, self._first_pause = 0.0, self._pause(expected_seconds)
 
     def require_same_run(self) -> None:
         """Refuse the checkpoints of another run now, and not once all the players have come."""
@@ -77,14 +80,14 @@ class Checkpoints:
                 faults.append(fault)
                 continue
             _log.info("resuming at round %d, from checkpoint %d", run.rounds, self.number)
-            self._due = time.monotonic() + self._seconds
+            self._due = time.monotonic() + self._first_pause
             return run
         if numbers and numbers[0] >= GENERATIONS:  # too much work to give up unasked
             raise MpflError(
                 f"no checkpoint in {self._store.folder} can be resumed: {faults[0]}. Put the files back, or delete "
                 "the checkpoints there to start again"
             )
-        self.number, self._due = 0, time.monotonic() + self._seconds
+        self.number, self._due = 0, time.monotonic() + self._first_pause
         return None
 
     def keep(self, run: Run) -> None:
@@ -115,8 +118,11 @@ class Checkpoints:
         self.number += 1
         self._store.keep_only({self.number - age for age in range(GENERATIONS)})
         now = time.monotonic()
-        self._due = now + max(self._seconds, _WORK_PER_SAVE * min(now - began, 10 * self._seconds))
+        self._due = now + self._pause(now - began)
         _log.info("saved checkpoint %d, at round %d", self.number, run.rounds)
+
+    def _pause(self, saving_seconds: float) -> float:
+        return max(self._seconds, _WORK_PER_SAVE * min(saving_seconds, 10 * self._seconds))
 
     def _read(self, number: int) -> Snapshot:
         snapshot = self._store.read(number)

@@ -263,6 +263,22 @@ def test_tasks_outlive_their_workers_and_end_with_their_generator(cluster, tmp_p
         list(map_unordered(work, tmp_path, ["bad"]))
 
 
+def test_a_task_that_runs_out_of_memory_is_not_retried_for_ever(cluster, monkeypatch):
+    import ray
+
+    get, reserved = ray.get, []
+
+    def killed(task):
+        reserved.append(get(task))
+        raise ray.exceptions.OutOfMemoryError("the node ran low on memory")
+
+    monkeypatch.setattr(ray, "get", killed)
+    monkeypatch.setattr("mpfl.runners.ray.tasks._RETRIES", 2)
+    with pytest.raises(mpfl.MpflError, match="the Ray cluster failed: the node ran low on memory"):
+        list(map_unordered(lambda *_: ray.get_runtime_context().get_assigned_resources()["CPU"], None, [0]))
+    assert reserved == [1, 1, 1]  # never more than a node has
+
+
 def test_the_guide_works_as_written(cluster, tmp_path, monkeypatch):
     page, namespace = (Path(__file__).parents[3] / "docs/how-to/cluster.md").read_text(), {"__name__": "__main__"}
     monkeypatch.chdir(tmp_path)

@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
-from mpfl.runners.ray.resources import room, with_own_gpus_only
+import mpfl
+from mpfl.runners.ray.resources import least_bytes, sized, with_own_gpus_only
 
 GB = 2**30
 NODES = [
@@ -22,7 +24,29 @@ NODES = [
     ],
 )
 def test_each_worker_fits_on_one_living_node(options, fitting):
-    assert room(NODES, options) == fitting
+    assert sized(NODES, options, game_bytes=0, players=100)[0] == fitting
+
+
+def test_a_node_without_the_memory_for_a_share_gets_no_worker(caplog):
+    one = {"num_cpus": 1}
+    assert sized(NODES, one, 2 * GB, 100) == (4, one | {"memory": GB})
+    assert sized(NODES, one, 30 * GB, 100) == (3, one | {"memory": 10.5 * GB})
+    assert (
+        sized(NODES, one, 30 * GB, 2) == sized(NODES, one, 30 * GB, 100, wanted=2) == (2, one | {"memory": 15.5 * GB})
+    )
+    assert sized(NODES, one, 30 * GB, 100, wanted=50) == (50, one)  # on a cluster that may grow
+    assert not caplog.messages
+    assert sized(NODES, one, 100 * GB, 100) == (5, one)
+    assert caplog.messages == ["the game needs 107.4 GB or more, and may not fit on the cluster's nodes"]
+
+
+def test_a_games_memory_counts_its_variables_and_each_table_once():
+    def needed(*tables, size=1):
+        return least_bytes(mpfl.Game([mpfl.Player(lambda *_: 0.0, np.zeros(size), table) for table in tables]))
+
+    table = np.zeros((1000, 10))
+    assert needed(table, table.copy()) - needed(table, table) == needed(table) - needed(None) >= table.nbytes
+    assert needed(None, size=1000) == 1000 * needed(None) > 0
 
 
 def test_the_users_environment_is_kept():

@@ -3,16 +3,19 @@
 import logging
 import textwrap
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from copy import copy
+from typing import Any, Self
 
 import jax
 
 from mpfl.errors import InputError, MpflError
-from mpfl.game.player import Player
-from mpfl.game.roster import Roster
+from mpfl.game.game import Game
+from mpfl.messages.message import Values
 from mpfl.rounds.compiled import site_for
-from mpfl.rounds.method import Method
+from mpfl.runners.job import Job
 from mpfl.runners.portable import Parcel, Portable
+from mpfl.runners.ray.connection import losses
+from mpfl.runners.ray.enclosures import Enclosure
 from mpfl.runners.ray.resources import with_own_gpus_only
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.dispatch import compute_inline
@@ -24,38 +27,34 @@ _MOST_REPLACEMENTS = 5
 _log = logging.getLogger(__name__)
 
 
-class Assignment(NamedTuple):
-    """What one actor is to host."""
-
-    roster: Roster
-    method: Method
-    seed: int
-    places: range
-    players: Sequence[Player]
-
-
 class SiteActor:
     """Builds its site at the first request, so that a fault in a player comes back as that request's error."""
 
-    def __init__(self, assignment: Parcel) -> None:
+    def __init__(self, names: list[str], assignment: Parcel) -> None:
         compute_inline()
-        self._assignment = assignment
+        self._names, self._assignment, self._enclosure = names, assignment, Enclosure()
+        self._number = 0
         self._worker: Worker | None = None
 
     def started(self) -> None:
         """Returns once the cluster has placed this actor."""
 
-    def answer(self, request: bytes) -> bytes:
+    def answer(self, octets: bytes, enclosed: Values | None) -> tuple[bytes, Values]:
+        request = wire.Request.FromString(octets)
+        if request.number != self._number:  # or it has come twice, and gets the same answer
+            self._number, self._enclosure.arrays = request.number, enclosed or {}
         with jax.enable_x64(True):
             if self._worker is None:
                 roster, method, seed, places, players = self._assignment.open()
-                self._worker = Worker(site_for(roster, method, places, players, public_seed=seed, private_seed=seed))
+                roster.names = self._names
+                site = site_for(roster, method, places, players, public_seed=seed, private_seed=seed)
+                self._worker = Worker(site, self._enclosure, reports=False)
                 del self._assignment  # a second copy of the data
-            return self._worker.answer(wire.Request.FromString(request)).SerializeToString()
+            return self._worker.answer(request).SerializeToString(), self._enclosure.arrays
 
 
 class Actors:
-    """A `Transport` with an actor for each site. The actors end with its `with` block.
+    """An `EnclosingTransport` with an actor for each site. The actors end with its `with` block.
 
     An actor that dies is replaced. A new one, like one that Ray has restarted in silence, does not know the requests'
     numbering and says so, which sends the run back to its last checkpoint.
@@ -63,10 +62,18 @@ class Actors:
 
     prefix = 0
 
-    def __init__(self, ray: Any, assignments: list[Assignment], options: dict[str, Any], timeout: float) -> None:
+    def __init__(
+        self, ray: Any, game: Game, job: Job, sites: Sequence[range], options: dict[str, Any], timeout: float
+    ) -> None:
         self._ray, self._options, self._timeout = ray, options, timeout
+        self.outgoing: dict[int, Values] = {}
+        self.incoming: dict[int, Values] = {}
+        # The names are stored once for all. The rest is pickled with the players, whose classes it must share.
+        self._names, nameless = ray.put(job.roster.names), copy(job.roster)
+        nameless.names = []
+        assignments = ((nameless, job.method, job.seed, site, game.players[site.start : site.stop]) for site in sites)
         self._assignments = [ray.put(Portable(each, "the game", ray.cloudpickle)) for each in assignments]
-        self._actors = {site: self._create(site) for site in range(len(assignments))}
+        self._actors = {site: self._create(site) for site in range(len(sites))}
         self._unplaced = set(self._actors)
 
     def __enter__(self) -> Self:
@@ -78,17 +85,20 @@ class Actors:
 
     def exchange(self, requests: dict[int, bytes]) -> dict[int, bytes]:
         replies: dict[int, bytes] = {}
+        outgoing, self.outgoing = self.outgoing, {}
         for _ in range(_MOST_REPLACEMENTS):
             self.await_placement()
             calls = {
-                site: self._actors[site].answer.remote(each) for site, each in requests.items() if site not in replies
+                site: self._actors[site].answer.remote(each, outgoing.get(site))
+                for site, each in requests.items()
+                if site not in replies
             }
             for site, call in calls.items():
                 try:
-                    replies[site] = self._ray.get(call)
+                    replies[site], self.incoming[site] = self._ray.get(call)
                 except self._ray.exceptions.RayTaskError:
                     raise
-                except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError) as error:
+                except losses(self._ray) as error:
                     self._replace(site, cause := error)
             if len(replies) == len(requests):
                 return replies
@@ -100,7 +110,7 @@ class Actors:
     def _create(self, site: int, **overrides: Any) -> Any:
         try:
             options = with_own_gpus_only({"scheduling_strategy": "SPREAD", **self._options, **overrides})
-            return self._ray.remote(**options)(SiteActor).remote(self._assignments[site])
+            return self._ray.remote(**options)(SiteActor).remote(self._names, self._assignments[site])
         except (TypeError, ValueError) as error:
             raise InputError(f"Ray does not take these options for an actor: {error}") from error
 

@@ -35,6 +35,12 @@ def connect(address: str | None = None) -> Any:
     return ray
 
 
+def losses(ray: Any) -> tuple[type[Exception], ...]:
+    """What `ray.get` raises when a worker, its node or its answer is gone, through no error in the work itself."""
+    names = "RayActorError WorkerCrashedError NodeDiedError LocalRayletDiedError ObjectLostError OutOfMemoryError"
+    return tuple(getattr(ray.exceptions, name) for name in names.split())
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Raise a worker's own error as it would be raised here, and Ray's as one that the command can print."""

@@ -111,25 +111,17 @@ class RemotePlayers:
     def snapshot(self) -> Snapshot:
         """Sites know their snapshots by random marks, so that none of another run is ever taken for one of this."""
         mark, kept = secrets.randbits(63), self._marks[-GENERATIONS:]
-        replies = self._exchanges.ask(self._checked(self._to_all(save=wire.Save(run=self.run, mark=mark, keep=kept))))
+        self._tell(self._checked(self._to_all(save=wire.Save(run=self.run, mark=mark, keep=kept))))
         self._marks = [*kept, mark]
-        states = {
-            str(site): np.frombuffer(reply.payload, np.uint8) for site, reply in enumerate(replies) if reply.payload
-        }
         return {
             "run": np.array(self.run),
             "marks": np.array(self._marks),
-            **nest("states", states),
             **nest("traffic", {name: self._exchanges.counts[name] for name in TRAFFIC}),
         }
 
     def restore(self, snapshot: Snapshot) -> None:
-        run, marks, states = int(snapshot["run"]), snapshot["marks"].tolist(), part(snapshot, "states")
-        tasks = [
-            wire.Restore(run=run, mark=marks[-1], state=bytes(states.get(str(site), b"")))
-            for site in range(len(self._sites))
-        ]
-        replies = self._tell([wire.Request(restore=task) for task in tasks])
+        run, marks = int(snapshot["run"]), snapshot["marks"].tolist()
+        replies = self._tell(self._to_all(restore=wire.Restore(run=run, mark=marks[-1])))
         if lacking := [site for site, reply in enumerate(replies) if reply.trouble == wire.Reply.NO_SNAPSHOT]:
             raise CheckpointLacking(f"the part of {self._exchanges.who(lacking)} is missing or damaged")
         self.run, self._marks = run, marks

@@ -148,14 +148,12 @@ class Save(_message.Message):
     def __init__(self, mark: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Restore(_message.Message):
-    __slots__ = ("mark", "state", "run")
+    __slots__ = ("mark", "run")
     MARK_FIELD_NUMBER: _ClassVar[int]
-    STATE_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     mark: int
-    state: bytes
     run: int
-    def __init__(self, mark: _Optional[int] = ..., state: _Optional[bytes] = ..., run: _Optional[int] = ...) -> None: ...
+    def __init__(self, mark: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "game", "max_rounds")

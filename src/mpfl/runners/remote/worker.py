@@ -1,10 +1,10 @@
 """A site in another process than the coordinator: it answers numbered requests."""
 
 import hmac
-import io
 import json
 import logging
 from collections.abc import Collection
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from mpfl.errors import MpflError, PlayerFailed
 from mpfl.messages.message import Announcement, Compressed
 from mpfl.rounds.round import Opening, Question, Task
 from mpfl.rounds.site import Drifted, Site
+from mpfl.rounds.snapshot import Snapshot
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import (
     FINGERPRINT,
@@ -23,7 +24,7 @@ from mpfl.runners.remote.schema import (
     read_messages,
     write_announcement,
 )
-from mpfl.storage.archive import Damaged, PlayerStores, read_archive, write_archive
+from mpfl.storage.archive import Damaged
 
 _TASKS = tuple(Task)
 
@@ -34,12 +35,24 @@ class Declined(MpflError):
     """A request that goes beyond what the player has agreed to. The message is sent, so it quotes nothing private."""
 
 
+class Stores(Protocol):
+    """Where a site's snapshots and its report go."""
+
+    def save(self, run: int, mark: int, snapshot: Snapshot, keep: Collection[int]) -> None:
+        """Of this run's earlier snapshots, only those whose marks are in `keep` are still needed."""
+
+    def load(self, run: int, mark: int) -> Snapshot:
+        """Raises `Damaged` if it is not to be had."""
+
+    def keep_report(self, run: int, report: Snapshot) -> None: ...
+
+
 class Worker:
     """Answers for a site whose players stand next to each other in the roster. Use it with float64 enabled.
 
     Args:
         site: The players.
-        stores: Where the site keeps its snapshots. Without any, it hands them to the coordinator.
+        stores: Where the site keeps its snapshots.
         secret: Keys the fingerprints, so that the coordinator cannot test guesses of the data against them.
         reports: Whether the coordinator gets the players' report.
         withheld: The entries of it that stay here even so. With any, so does the text of an exception.
@@ -48,7 +61,7 @@ class Worker:
     def __init__(
         self,
         site: Site,
-        stores: PlayerStores | None = None,
+        stores: Stores,
         secret: bytes = b"",
         *,
         reports: bool = True,
@@ -157,26 +170,18 @@ class Worker:
 
     def _report(self, run: int) -> wire.Reply:
         report = self.site.report()
-        if self._stores is not None:
-            self._stores.keep_report(run, report)
+        self._stores.keep_report(run, report)
         sent = {name: entry for name, entry in report.items() if self._reports and name not in self._withheld}
         [(form, payload)] = write_announcement(sent, [self._players])
         return wire.Reply(form=json.dumps(form), payload=payload)
 
     def _save(self, task: wire.Save) -> wire.Reply:
-        if self._stores is None:
-            write_archive(file := io.BytesIO(), self.site.snapshot())
-            return wire.Reply(payload=file.getvalue())
-        store = self._stores.of(task.run)
-        store.write(task.mark, self.site.snapshot())
-        store.keep_only({task.mark, *task.keep})
-        self._stores.forget_oldest(task.run)
+        self._stores.save(task.run, task.mark, self.site.snapshot(), task.keep)
         return wire.Reply()
 
     def _restore(self, task: wire.Restore) -> wire.Reply:
-        stores = self._stores
         try:
-            snapshot = read_archive(io.BytesIO(task.state)) if stores is None else stores.of(task.run).read(task.mark)
+            snapshot = self._stores.load(task.run, task.mark)
         except Damaged as fault:
             _log.warning("%s", fault)
             return wire.Reply(trouble=wire.Reply.NO_SNAPSHOT)
