@@ -116,6 +116,23 @@ def test_no_player_outlives_a_killed_launcher(tmp_path):
         await_end(psutil.Process(int((tmp_path / "pid").read_text())))
 
 
+def test_spawned_players_start_from_a_launcher_with_one_thread(monkeypatch):
+    """As on Windows, where a thread that reads a pipe can make a new process hang."""
+    popen = subprocess.Popen
+    prelude = (
+        "import multiprocessing, threading, mpfl.runners.grpc.launcher; spawn = multiprocessing.get_context('spawn'); "
+        "multiprocessing.get_context = lambda _: spawn; threading.Thread = None; "
+    )
+
+    def spawning(command, **options):
+        return popen([*command[:-1], prelude + command[-1]], **options)
+
+    monkeypatch.setattr("mpfl.runners.grpc.rehearsal.subprocess.Popen", spawning)
+    game = mpfl.Game([mpfl.Player(lambda own, others, _: ((own - 1) ** 2).sum() / 2, np.zeros(1))])
+    result = mpfl.solve(game, mpfl.pearl_sgd(0.5, 1), tol=None, max_rounds=2, runner="grpc")
+    assert result.x[0] == 0.75
+
+
 def test_no_process_or_key_outlives_a_killed_coordinator(tmp_path):
     script = "import mpfl; mpfl.solve(mpfl.games.quadratic(players=2), tol=None, max_rounds=10**9, runner='grpc')"
     with subprocess.Popen([sys.executable, "-c", script]) as coordinator:

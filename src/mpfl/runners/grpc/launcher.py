@@ -7,19 +7,20 @@ import os
 import pickle
 import shutil
 import sys
-import threading
+import time
 from collections import Counter
-from multiprocessing.connection import wait
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpfl.compile_cache import start_afresh_on_damage
 from mpfl.errors import InputError, MpflError
-from mpfl.files import atomic_write
+from mpfl.files import atomic_write, locked
 from mpfl.runners.grpc.member import join
 from mpfl.runners.remote.dispatch import compute_inline
 
 _MOST_RESTARTS = 3
+_POLLING_SECONDS = 0.05
 
 
 class Orders(NamedTuple):
@@ -31,49 +32,59 @@ class Orders(NamedTuple):
 
 
 def main() -> None:
-    """Take orders from the parent on standard input, and run the players until they end or that input closes."""
-    # On Windows, a new process hangs if it inherits a pipe as its input while another is waiting to read from that.
-    parent = os.fdopen(os.dup(0), "rb")
-    with Path(os.devnull).open("rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
+    """Take orders from the parent on standard input, and run the players until one fails or the parent lets go.
+
+    It polls, in one thread. On Windows, starting a process or loading a DLL can hang while another thread reads a pipe
+    that was standard input, and one wait takes at most 63 processes.
+    """
     try:
-        orders: Orders = pickle.load(parent)
+        orders: Orders = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):
         return
     start_afresh_on_damage()
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    running: dict[Any, tuple[str, Any]] = {}
+    running: dict[str, Any] = {}
     restarts: Counter[str] = Counter()
 
     def start(name: str) -> None:
         process = context.Process(target=_play, args=(name, orders.address, orders.folder, orders.parts[name]))
         process.start()
-        running[process.sentinel] = name, process
+        running[name] = process
 
-    parent_gone, herald = context.Pipe(duplex=False)
-    threading.Thread(target=lambda: herald.send(os.read(parent.fileno(), 1)), daemon=True).start()
     try:
         for name in orders.parts:
             start(name)
-        while parent_gone not in (ended := wait([parent_gone, *running])):
-            name, process = running.pop(ended[0])
-            process.join()
-            if process.exitcode < 0 and restarts[name] < _MOST_RESTARTS:  # killed by a signal
-                restarts[name] += 1
-                start(name)
-            elif process.exitcode:
-                if not read_failure(orders.folder):
-                    _write_failure(
-                        orders.folder, MpflError(f"player {name!r} keeps dying, with status {process.exitcode}")
-                    )
-                sys.exit(1)
+        while _is_held(orders.folder):
+            for name in [name for name, process in running.items() if not process.is_alive()]:
+                status = running.pop(name).exitcode
+                if status < 0 and restarts[name] < _MOST_RESTARTS:  # killed by a signal
+                    restarts[name] += 1
+                    start(name)
+                elif status:
+                    if not read_failure(orders.folder):
+                        _write_failure(orders.folder, MpflError(f"player {name!r} keeps dying, with status {status}"))
+                    sys.exit(1)
+            time.sleep(_POLLING_SECONDS)
     finally:
-        for _, process in running.values():
+        for process in running.values():
             process.kill()
-        for _, process in running.values():
+        for process in running.values():
             process.join()
     shutil.rmtree(orders.folder, ignore_errors=True)
     os._exit(0)  # the parent is waiting, and there is nothing to tidy
+
+
+def holding(folder: Path) -> AbstractContextManager[None]:
+    """The launcher runs while its parent is in this block. The lock ends with that process, even if it is killed."""
+    return locked(folder / "parent.lock", wait=True)
+
+
+def _is_held(folder: Path) -> bool:
+    try:
+        with locked(folder / "parent.lock", wait=False):
+            return False
+    except TimeoutError:
+        return True
 
 
 def read_failure(folder: Path) -> MpflError | None:

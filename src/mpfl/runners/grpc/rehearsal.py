@@ -24,7 +24,7 @@ from mpfl.runners.grpc.authority import Authority
 from mpfl.runners.grpc.coordinator import Coordinator
 from mpfl.runners.grpc.hub import Hub
 from mpfl.runners.grpc.identity import request_certificate
-from mpfl.runners.grpc.launcher import Orders, read_failure
+from mpfl.runners.grpc.launcher import Orders, holding, read_failure
 from mpfl.runners.job import Job, Runner
 from mpfl.runners.portable import Portable
 
@@ -54,14 +54,13 @@ class GrpcRunner(Runner):
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpfl-", ignore_cleanup_errors=True)))
             # First, so that its imports overlap with the work here.
-            launcher = stack.enter_context(_launcher(len(game.players)))
+            launcher = stack.enter_context(_launcher(len(game.players), folder))
             authority = Authority.create(folder / "coordinator")
             with Coordinator(job, authority, "127.0.0.1:0", _TERMS, self.timeout, scratch=folder) as coordinator:
                 parts = _parts(game, job, authority, folder)
                 assert launcher.stdin is not None
-                with suppress(BrokenPipeError):  # the watcher reports why it has gone
+                with suppress(OSError), launcher.stdin:  # if it has gone, the watcher reports why
                     pickle.dump(Orders(coordinator.hub.address, folder, parts), launcher.stdin)
-                    launcher.stdin.flush()
                 threading.Thread(target=_watch, args=(launcher, folder, coordinator.hub), daemon=True).start()
                 return coordinator.run()
 
@@ -108,8 +107,8 @@ def _importable(name: str) -> bool:
 
 
 @contextmanager
-def _launcher(players: int) -> Iterator["subprocess.Popen[bytes]"]:
-    """It ends its players when its input closes, so none outlives this process, even if that is killed."""
+def _launcher(players: int, folder: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    """It ends its players when this block ends, so none outlives this process, even if that is killed."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the players share any GPU
     for threads in "PJRT_NPROC", "OMP_NUM_THREADS":  # and the cores, in JAX and in PyTorch
@@ -121,10 +120,11 @@ def _launcher(players: int) -> Iterator["subprocess.Popen[bytes]"]:
         command, stdin=subprocess.PIPE, env=environment, start_new_session=True, creationflags=flags
     )
     try:
-        yield launcher
+        with holding(folder):
+            yield launcher
     finally:
         assert launcher.stdin is not None
-        with suppress(BrokenPipeError):
+        with suppress(OSError):  # a broken pipe, which is EINVAL on Windows
             launcher.stdin.close()
         if launcher.wait() < 0:  # killed, and so unable to end its players
             with suppress(ProcessLookupError):
