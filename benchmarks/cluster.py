@@ -105,6 +105,7 @@ class FleetRun(NamedTuple):
     round_seconds: float
     driver_cpu: float
     driver_round_cpu: float
+    """Without Ray's own threads, whose time grows with the wait."""
     worker_cpu: float
     """Of the busiest, from the start of its process."""
 
@@ -124,7 +125,7 @@ def run_fleet(vehicles, workers):
     with mock.patch.object(Actors, "__exit__", read_clocks):
         began = time.perf_counter(), time.process_time()
         mpfl.solve(
-            game, runner=RayRunner(workers), callback=lambda _: laps.append((time.perf_counter(), time.process_time()))
+            game, runner=RayRunner(workers), callback=lambda _: laps.append((time.perf_counter(), time.thread_time()))
         )
         seconds, cpu = time.perf_counter() - began[0], time.process_time() - began[1]
     round_seconds, round_cpu = np.median(np.diff(laps, axis=0), axis=0)
