@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -54,16 +56,33 @@ def family_of(generated):
     return build
 
 
-def differences(build, direction):
-    """Along `direction` from θ = 0: the central difference, and by how much those on the two sides disagree.
+class Difference(NamedTuple):
+    slope: np.ndarray
+    uncertainty: float
+    """Its distance from the extrapolation at the step before."""
+    bend: float
+    """By how much the slopes on the two sides differ, less what curvature explains."""
 
-    The step moves the equilibrium by about 1e-5 of its size. Raises `NotConverged` if a solve cannot give the digits.
+
+def differences(build, direction):
+    """Along `direction` from θ = 0: central differences of tight solves, with Richardson's extrapolation.
+
+    The first step moves the equilibrium by about 1e-3 of its size. It is quartered until two extrapolations agree, so a
+    constraint that begins to bind nearby is left behind. A solve that stalls short of 1e-11 counts for what it reached.
     """
 
     def at(step):
-        return flat(mpfl.solve(build(step * direction), tol=1e-11, max_rounds=100).x)
+        return flat(mpfl.solve(build(step * direction), tol=1e-11, max_rounds=100, throw=False).x)
 
-    here = at(0.0)
-    step = min(1e-3, 1e-11 * np.linalg.norm(here) / (np.linalg.norm(at(1e-6) - here) or 1e-300))
-    below, above = at(-step), at(step)
-    return (above - below) / (2 * step), np.linalg.norm(above - 2 * here + below) / step
+    here, slopes, bends, found = at(0.0), [], [], []
+    first = min(1e-2, 1e-9 * np.linalg.norm(here) / (np.linalg.norm(at(1e-6) - here) or 1e-300))
+    for step in first / 4.0 ** np.arange(7):
+        below, above = at(-step), at(step)
+        slopes.append((above - below) / (2 * step))
+        bends.append((above - 2 * here + below) / step)
+        if len(slopes) > 2:
+            last, slope = ((16 * short - long) / 15 for long, short in pairwise(slopes[-3:]))
+            found.append(Difference(slope, np.linalg.norm(slope - last), np.linalg.norm(4 * bends[-1] - bends[-2]) / 3))
+            if found[-1].uncertainty <= 1e-7 * np.linalg.norm(slope):
+                break
+    return min(found, key=lambda each: each.uncertainty)
