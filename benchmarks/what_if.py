@@ -1,8 +1,10 @@
-"""Derivatives of equilibria, and designing games: `python -m benchmarks.what_if [--games N]`."""
+"""Derivatives of equilibria, and designing games: `python -m benchmarks.what_if [--games N] [--seed S]`."""
 
 import argparse
 import sys
 import time
+from collections import Counter
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 
@@ -18,24 +20,38 @@ from benchmarks.harness import Target, best_seconds, report
 from benchmarks.perturbed import differences, family_of
 
 
+def compare(seed):
+    """The relative error of one game's derivative, or why there is none to give.
+
+    A refusal is borne out if the differences find no slope either.
+    """
+    build, direction, found = family_of(generate(seed)), np.array([1.0, 0.5, 0.3]), None
+    with suppress(mpfl.NotDifferentiable):
+        found = flat(jax.jvp(mpfl.equilibrium_of(build), (np.zeros(3),), (direction,))[1])
+    try:
+        slope, uncertainty, bend = differences(build, direction)
+    except mpfl.InputError:  # a set is empty on one side
+        return "refused" if found is None else np.inf
+    size = np.linalg.norm(slope) or 1.0
+    if found is None:
+        return "refused" if max(uncertainty, bend) > 1e-4 * size else "refused, though the differences settle"
+    return np.linalg.norm(found - slope) / size
+
+
 def accuracy_targets(seeds):
-    """Where differences on the two sides disagree, a constraint begins to bind within the step."""
-    errors, refused, bent, direction = [], 0, 0, np.array([1.0, 0.5, 0.3])
+    errors, others = [], Counter()
     for seed in seeds:
         try:
-            build = family_of(generate(seed))
-            found = flat(jax.jvp(mpfl.equilibrium_of(build), (np.zeros(3),), (direction,))[1])
-            expected, bend = differences(build, direction)
-        except (mpfl.NotDifferentiable, mpfl.NotConverged):
-            refused += 1
-            continue
-        if bend > 1e-3 * np.linalg.norm(expected):
-            bent += 1
-            continue
-        errors.append(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1.0))
-        if errors[-1] > 1e-6:
-            print(f"seed {seed}: error {errors[-1]:.1e}", flush=True)
-    detail = f"median {np.median(errors):.0e}; {refused} more refused or unsolved, {bent} not smooth within the step"
+            outcome = compare(seed)
+        except mpfl.NotConverged:
+            outcome = "unsolved"
+        if isinstance(outcome, str):
+            others[outcome] += 1
+        else:
+            errors.append(outcome)
+        if isinstance(outcome, str) or outcome > 1e-6:
+            print(f"seed {seed}: {outcome}", flush=True)
+    detail = "; ".join([f"median {np.median(errors):.0e}", *(f"{count} {why}" for why, count in others.items())])
     yield Target(f"{len(errors)} generated games: largest error beside differences", max(errors), None, 1e-6, detail)
 
 
@@ -181,9 +197,10 @@ def peer_targets():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", type=int, default=100)
-    games = parser.parse_args().games
+    parser.add_argument("--seed", type=int, default=200_000, help="of the first game")
+    games, seed = vars(parser.parse_args()).values()
     with jax.enable_x64(True):
-        accuracy = accuracy_targets(range(200_000, 200_000 + games)) if games else []
+        accuracy = accuracy_targets(range(seed, seed + games)) if games else []
         return report("What if", [*gradient_targets(), *design_targets(), *peer_targets(), *accuracy])
 
 

@@ -34,7 +34,7 @@ def test_the_tax_with_the_most_revenue_and_no_compiling_on_the_way(caplog):
     assert found.parameters == pytest.approx(best, rel=1e-6)
     assert found.value == pytest.approx(-0.75 * best**2)
     assert np.sum(found.result.x) == pytest.approx(0.75 * best)
-    assert compiled[-1] == compiled[4] > 0
+    assert compiled[-1] == compiled[3] > 0
 
 
 def test_a_bound_holds():
@@ -46,7 +46,8 @@ def test_24_costs_are_fitted_to_prices_in_few_solves():
     build, misfit, start, costs = logit_fit()
     found = mpfl.design(build, misfit, start, (0, None))
     np.testing.assert_allclose(found.parameters, costs, rtol=1e-5)
-    assert found.solves <= 15
+    assert found.solves <= 6
+    assert found.result.check.searched.all()
 
 
 def test_many_parameters_with_bounds():

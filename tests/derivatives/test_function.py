@@ -117,7 +117,7 @@ def test_a_parameter_in_contributions_that_a_shared_row_prices():
 @pytest.mark.parametrize("kind", ["polytope", "network market"])
 def test_generated_games_agree_with_differences(kind):
     build, direction = family_of(generate(0, kind)), np.array([1.0, 0.5, 0.3])
-    expected, _ = differences(build, direction)
+    expected = differences(build, direction).slope
     found = jax.jvp(joined(build), (np.zeros(3),), (direction,))[1]
     assert np.linalg.norm(found - expected) < 1e-6 * np.linalg.norm(expected)
 

@@ -10,31 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpfl.arrays import Array, PyTree, to_numpy
+from mpfl.checking import check_equilibrium
 from mpfl.derivatives.bounds import read_bounds
 from mpfl.derivatives.implicit import Derivative
 from mpfl.derivatives.linearised import CONTINUUM
 from mpfl.derivatives.parameters import Family
+from mpfl.derivatives.solved import Solved
 from mpfl.derivatives.tracing import detached
 from mpfl.errors import InputError, MpflError, NotDifferentiable
 from mpfl.game.blame import blaming
 from mpfl.game.game import Game
 from mpfl.game.roster import Roster
-from mpfl.local.hosted import Hosted, Work
-from mpfl.local.newton.work import NewtonWork
-from mpfl.methods import auto
 from mpfl.oracles.jax.kernels import kernel
 from mpfl.oracles.jax.program import Routine
 from mpfl.oracles.jax.tracing import trace
 from mpfl.research.reference import unless_interrupted
 from mpfl.rounds.result import NotConverged, Result
-from mpfl.server.newton.strategy import Newton
-from mpfl.solving import solve
 from mpfl.validation import require_count
 
 _MOST_DENSE = 200
 """Parameters. SLSQP's work grows with their cube, so beyond this L-BFGS-B takes over."""
 _SETTLED = 1e-8
 """A step below this, relative to the parameters' ranges, is not worth a solve."""
+_GAIN = 0.3
+"""A Gauss-Newton step that leaves less than this share of the slope is followed by another."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def design(
     with jax.enable_x64(True):
         search = _Search(family, objective, read_bounds(bounds, family, theta), max_solves, settings)
         converged, best = search.run(start), search.best
-    return Design(family.assemble(family.split(best.theta)), best.value, best.result, search.solves, converged)
+    return Design(family.assemble(family.split(best.theta)), best.value, best.solved.result, search.solves, converged)
 
 
 def _is_number(leaf: Any) -> bool:
@@ -98,15 +97,8 @@ class _Point(NamedTuple):
     theta: np.ndarray
     value: float
     gradient: np.ndarray
-    result: Result
+    solved: Solved
     derivative: Derivative
-
-
-class _Unsearched(Newton):
-    """Its check is local. The wide search of a loss that is not convex would be most of a design's time."""
-
-    def work(self, hosted: Hosted) -> Work:
-        return NewtonWork(hosted, searches=False)
 
 
 class _Stop(Exception):
@@ -116,7 +108,7 @@ class _Stop(Exception):
 class _Search:
     """Runs of SciPy's optimiser, each in coordinates in which the objective's Gauss-Newton Hessian is the identity.
 
-    That Hessian takes no solve. In a fit it is nearly the true one, so a run's first step nearly ends it.
+    That Hessian takes no solve. In a fit it is nearly the true one, so each run is one Gauss-Newton step.
     """
 
     def __init__(
@@ -129,31 +121,38 @@ class _Search:
         self.best: _Point
 
     def run(self, start: np.ndarray) -> bool:
-        """Returns whether the search came to rest within its solves."""
-        first = self.best = self._evaluate(np.clip(start, *self._bounds), None)
+        """Returns whether the search came to rest within its solves.
+
+        The wide search of a loss that is not proved convex would be most of the time, so it waits for the last point.
+        """
+        start, self._searches = np.clip(start, *self._bounds), self._most == 1
+        first = self.best = self._evaluate(start, None)
         width = np.diff(self._bounds, axis=0)[0]
-        usual = np.abs(self.best.theta).mean() or 1.0
-        self._range = np.where((width > 0) & (width < 1e3 * usual), width, np.abs(self.best.theta) + usual)
-        is_quadratic = first.derivative.linearised.players.conditions.model.losses.is_quadratic.all()
-        if is_quadratic or "method" in self._settings:
+        usual = np.abs(start).mean() or 1.0
+        self._range = np.where((width > 0) & (width < 1e3 * usual), width, np.abs(start) + usual)
+        check, losses = first.solved.result.check, first.derivative.linearised.players.conditions.model.losses
+        self._searches |= losses.is_quadratic.all() and check is not None and not np.any(check.searched)
+        if self._searches:
             return self._iterate()
 
-        method, settings = auto(), self._settings
-        assert isinstance(method.server, Newton)
-        self._settings = settings | {"method": replace(method, server=_Unsearched(method.server.fallback))}
         self._most -= 1
-        is_at_rest, found = self._iterate(), self.best
-        self._settings, self._most = settings, self._most + 1
-        if found is first:
+        is_at_rest = self._iterate()
+        if self._confirm():
             return is_at_rest
-        with suppress(MpflError):
-            self.best = self._evaluate(found.theta, found.result)
-            x, confirmed = (each.derivative.linearised.x for each in (found, self.best))
-            if np.linalg.norm(confirmed - x) <= 1e-6 * np.linalg.norm(x):
-                return is_at_rest
         # A player can do better far away, so the search begins again with the whole check at every step.
-        self.best = first if self.best is found or first.value < self.best.value else self.best
+        self._most, self._searches = self._most + 1, True
+        self.best = self._evaluate(start, None)
         return self._iterate()
+
+    def _confirm(self) -> bool:
+        """Whether the best point passes the whole check, which its result then holds."""
+        game, result, _ = solved = self.best.solved
+        tol = result.settings.get("attainable_tol", result.settings["tol"])
+        with suppress(InputError):  # the multipliers are too rough for it
+            check = check_equilibrium(game, result, tol=tol, seed=result.settings["seed"])
+            self.best = self.best._replace(solved=solved._replace(result=replace(result, check=check)))
+            return check.passed
+        return False
 
     def _iterate(self) -> bool:
         reach = 1.0
@@ -171,8 +170,7 @@ class _Search:
         from scipy.optimize import Bounds, LinearConstraint, minimize
 
         origin, (lower, upper) = self.best, self._bounds - self.best.theta
-        is_held = ((lower == 0) & (origin.gradient > 0)) | ((upper == 0) & (origin.gradient < 0))
-        slope = np.where(is_held, 0.0, origin.gradient) * self._range
+        slope = self._free_slope(origin) * self._range
         if not slope.any():
             return
         is_dense = len(slope) <= _MOST_DENSE
@@ -189,6 +187,9 @@ class _Search:
             if found is None:  # worse than the start, so that the line search steps back
                 return 1.0, np.zeros(len(point))
             value, gradient = found
+            is_first = is_dense and len(known) == 2 and value < origin.value
+            if is_first and np.sum((self._free_slope(self.best) @ basis) ** 2) < _GAIN**2 * fall**2:
+                raise _Stop  # the Hessian has served well, and a fresh one will serve better than an update
             return (value - origin.value) / fall, (gradient @ basis if is_dense else gradient * basis) / fall
 
         options: dict[str, Any] = {"ftol": 1e-15, "maxiter": self._most}
@@ -200,11 +201,16 @@ class _Search:
             limits, options["gtol"] = {"method": "L-BFGS-B", "bounds": Bounds(lower / basis, upper / basis)}, 0.0
         minimize(function, np.zeros(len(slope)), jac=True, options=options, **limits)
 
+    def _free_slope(self, point: _Point) -> np.ndarray:
+        """The gradient, less what presses on a bound."""
+        is_low, is_high = np.abs(self._bounds - point.theta) <= _SETTLED * self._range
+        return np.where((is_low & (point.gradient > 0)) | (is_high & (point.gradient < 0)), 0.0, point.gradient)
+
     def _basis(self, slope: np.ndarray, reach: float) -> np.ndarray:
         """Columns along which the curvature is 1, or less if the step would go further than `reach` ranges."""
         assert self._objective is not None
         best, count = self.best, len(slope)
-        moves = np.transpose([best.derivative.forward(direction) for direction in np.eye(count)])
+        moves = best.derivative.forward(np.eye(count))
         hessian = _curvature(self._objective, best.derivative.linearised.x, best.theta, moves)
         curvatures, axes = np.linalg.eigh(np.nan_to_num(np.array(hessian)) * self._range * self._range[:, None])
         curvatures = np.maximum(np.abs(curvatures), np.abs(slope @ axes) / reach)
@@ -217,27 +223,22 @@ class _Search:
             if self.solves >= self._most or not np.abs((theta - self.best.theta) / self._range).max() > _SETTLED:
                 raise _Stop
             try:
-                found = self._evaluate(theta, self.best.result)
+                found = self._evaluate(theta, self.best)
                 known[theta.tobytes()] = found.value, found.gradient
                 self.best = min(self.best, found, key=lambda point: point.value)
             except (MpflError, ValueError, ArithmeticError):  # no equilibrium there, or `build` refuses the parameters
                 known[theta.tobytes()], self._has_failed = None, True
         return known[theta.tobytes()]
 
-    def _evaluate(self, theta: np.ndarray, start: Result | None) -> _Point:
+    def _evaluate(self, theta: np.ndarray, near: _Point | None) -> _Point:
         self.solves += 1
         game = self._family.game(theta)
-        settings: dict[str, Any] = (
-            {"progress": False, "max_rounds": 300}
-            | self._settings
-            | {"throw": False}
-            | ({} if start is None else {"start": start.x})
-        )
-        result = unless_interrupted(solve(game, **settings))
-        if not result.converged:
-            raise NotConverged(result)
+        settings = {"max_rounds": 300} | self._settings | {"throw": False}
+        solved = Solved.of(game, settings | ({"start": near.solved.result.x} if near else {}), self._searches)
+        if not unless_interrupted(solved.result).converged:
+            raise NotConverged(solved.result)
         # Where a constraint is on the point of binding, the slope on its free side serves.
-        derivative = Derivative(self._family, theta, game, result)
+        derivative = Derivative(self._family, theta, solved, near.derivative if near else None)
         linearised = derivative.linearised
         with blaming("the objective failed when called as objective(x, theta), to return a scalar"):
             self._objective = self._objective or self._trace(game.roster, linearised.x, theta)
@@ -247,7 +248,7 @@ class _Search:
         gradient = in_theta + derivative.reverse(in_x)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             raise InputError("the objective or its gradient is not finite")
-        return _Point(theta, float(value), gradient, result, derivative)
+        return _Point(theta, float(value), gradient, solved, derivative)
 
     def _trace(self, roster: Roster, x: np.ndarray, theta: np.ndarray) -> Routine:
         def flat(x: Array, theta: Array) -> list[Array]:

@@ -13,11 +13,10 @@ from jax.interpreters import ad, batching, mlir
 from mpfl.arrays import Array, PyTree
 from mpfl.derivatives.implicit import Derivative
 from mpfl.derivatives.parameters import Family
+from mpfl.derivatives.solved import Solved
 from mpfl.errors import InputError, NotDifferentiable
 from mpfl.game.game import Game
 from mpfl.game.roster import Roster
-from mpfl.rounds.result import Result
-from mpfl.solving import solve
 
 _REMEMBERED = 16
 """Solved games, between a call and its derivatives."""
@@ -46,7 +45,7 @@ def equilibrium_of(build: Callable[[PyTree], Game], **settings: Any) -> Callable
         family = Family(build, theta)
         call = _Call(family, settings)
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in family.leaves):
-            return call.solved(family.ravel(family.leaves).tobytes())[1].x
+            return call.solved(family.ravel(family.leaves).tobytes()).result.x
         x = _equilibrium.bind(jnp.concatenate([jnp.ravel(leaf) for leaf in family.leaves]), call=call, mode="solve")
         return call.roster.unravel(x)
 
@@ -58,7 +57,7 @@ class _Call:
 
     def __init__(self, family: Family, settings: dict[str, Any]) -> None:
         self.family = family
-        self._settings: dict[str, Any] = {"progress": False} | settings
+        self._settings = settings
         self._roster: Roster | None = None
         self.solved = lru_cache(_REMEMBERED)(self._solve)
         self._derivative = lru_cache(_REMEMBERED)(self._differentiate)
@@ -77,7 +76,7 @@ class _Call:
             if mode == "linearise":
                 self._derivative(key)
             if mode in ("solve", "linearise"):
-                game, result = self.solved(key)
+                game, result, _ = self.solved(key)
                 found = game.roster.ravel(result.x)
             else:
                 found = getattr(self._derivative(key), mode)(np.asarray(vector, np.float64))
@@ -85,14 +84,14 @@ class _Call:
             raise NotDifferentiable("the game's conditions have no finite derivative in the parameters")
         return found.astype(theta.dtype)
 
-    def _solve(self, key: bytes) -> tuple[Game, Result]:
+    def _solve(self, key: bytes) -> Solved:
         with jax.enable_x64(True):
             game = self.family.game(np.frombuffer(key))
         self._roster = game.roster
-        return game, solve(game, **self._settings)
+        return Solved.of(game, self._settings)
 
     def _differentiate(self, key: bytes) -> Derivative:
-        derivative = Derivative(self.family, np.frombuffer(key), *self.solved(key))
+        derivative = Derivative(self.family, np.frombuffer(key), self.solved(key))
         derivative.require_existence()
         return derivative
 

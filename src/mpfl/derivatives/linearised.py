@@ -23,11 +23,11 @@ CONTINUUM = "it seems to lie in a continuum of equilibria, since its conditions 
 class Linearised:
     """The unknowns z are the players' and then the server's. Use it with float64 enabled."""
 
-    def __init__(self, game: Game, result: Result) -> None:
+    def __init__(self, game: Game, result: Result, model: Model | None = None) -> None:
         self.roster = roster = game.roster
         self.x = x = roster.ravel(result.x)
         self._settings = result.settings
-        model = self._model(game)
+        model = model or self._model(game)
         self._total = total = model.coupling.total(x) if model.coupling.is_summed else np.zeros(0)
         usage, start = model.coupling.usage(x), joint_start(roster.shapes, 0, game.players)
         prices = usage_prices(roster.shared, usage, result.multipliers)

@@ -5,7 +5,7 @@ It covers the usual places for many parameters: losses, their params and data, c
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from mpfl.game.population import Population, count_of, entries_of
 from mpfl.game.rows import is_nonlinear
 from mpfl.game.shape import Shape, flatten
 from mpfl.local.implicit.conditions import picking_of
+from mpfl.local.sets import Sets
 from mpfl.oracles.jax.kernels import kernel
 from mpfl.oracles.jax.program import Routine, unwrap
 from mpfl.oracles.jax.tracing import trace
@@ -32,44 +33,57 @@ class Untraceable(Exception):
     """A parameter enters the game where this module cannot follow it."""
 
 
+class Record(NamedTuple):
+    """The trace of the players' Lagrangians, bounds, totals and contributions, as functions of a point and of θ."""
+
+    routine: Routine
+    totals: list[int]
+    """The players whose totals move with θ."""
+
+
 class Traced:
     """∂R/∂θ for the `chosen` leaves of θ. Making one raises, in any way, if JAX cannot follow them."""
 
-    def __init__(self, family: Family, theta: np.ndarray, chosen: list[int], linearised: Linearised) -> None:
+    def __init__(
+        self, family: Family, theta: np.ndarray, chosen: list[int], linearised: Linearised, record: Record | None
+    ) -> None:
         leaves, conditions = family.split(theta), linearised.players.conditions
         if len(conditions.kinks.places):
             raise Untraceable
         self.places = np.concatenate([np.arange(family.size)[family.places[leaf]] for leaf in chosen])
-        self._point = [leaves[leaf] for leaf in chosen], linearised.x
         self._ends = np.cumsum([leaves[leaf].size for leaf in chosen])[:-1]
         weights, in_contributions = _through_contributions(linearised)
-        moving: dict[str, list[int]] = {}
+        self._leaves, self._point = [leaves[leaf] for leaf in chosen], [linearised.x, conditions.others, weights]
+        self.record = record or _record(family, leaves, chosen, self._point, conditions.model.sets)
+        self._placing = sparse.hstack([*_placings(linearised, self.record.totals), in_contributions], format="csr")
 
-        def parts(x: Array, *varied: Array) -> list[Array]:
-            given = dict(enumerate(leaves)) | dict(zip(chosen, varied, strict=True))
-            game = family.game_of(list(given.values()))
-            lower, upper, totals, moving["totals"] = _sets(
-                game, conditions.model.sets.lower, conditions.model.sets.upper
-            )
-            contributions = _contributions(game, x) if len(weights) else jnp.zeros(0)
-            return [_losses(game, x, conditions.others) + weights @ contributions, lower, upper, totals, contributions]
-
-        routine = trace(parts, [linearised.x, *self._point[0]])
-        if any(isinstance(each, np.ndarray) and each.dtype == np.float32 for each in routine.constants):
-            raise Untraceable  # JAX may have put the caller's float32 copy of an array in the place of the array
-        self._routine = detached(routine)
-        self._placing = sparse.hstack([*_placings(linearised, moving["totals"]), in_contributions], format="csr")
-
-    def forward(self, direction: np.ndarray) -> np.ndarray:
-        parts = np.split(direction[self.places], self._ends)
-        tangents = [part.reshape(leaf.shape) for part, leaf in zip(parts, self._point[0], strict=True)]
-        return self._placing @ np.asarray(_forward(self._routine, *self._point, tangents))
+    def forward(self, directions: np.ndarray) -> np.ndarray:
+        """For a vector, or for each column of a matrix."""
+        parts = np.split(directions[self.places].reshape(len(self.places), -1), self._ends)
+        tangents = [part.T.reshape(-1, *leaf.shape) for part, leaf in zip(parts, self._leaves, strict=True)]
+        changes = np.asarray(_forward(self.record.routine, self._leaves, self._point, tangents))
+        return (self._placing @ changes.T).reshape(-1, *directions.shape[1:])
 
     def reverse(self, weights: np.ndarray) -> np.ndarray:
         """The entries at `places` of the gradient of `weights`·R."""
-        return np.concatenate(
-            [np.ravel(each) for each in _reverse(self._routine, *self._point, weights @ self._placing)]
-        )
+        found = _reverse(self.record.routine, self._leaves, self._point, weights @ self._placing)
+        return np.concatenate([np.ravel(each) for each in found])
+
+
+def _record(family: Family, leaves: list[Array], chosen: list[int], point: list[np.ndarray], sets: Sets) -> Record:
+    moving: list[int] = []
+
+    def parts(x: Array, others: Array, weights: Array, *varied: Array) -> list[Array]:
+        given = dict(enumerate(leaves)) | dict(zip(chosen, varied, strict=True))
+        game = family.game_of(list(given.values()))
+        lower, upper, totals, moving[:] = _sets(game, sets.lower, sets.upper)
+        contributions = _contributions(game, x) if len(weights) else jnp.zeros(0)
+        return [_losses(game, x, others) + weights @ contributions, lower, upper, totals, contributions]
+
+    routine = trace(parts, [*point, *(leaves[leaf] for leaf in chosen)])
+    if any(isinstance(each, np.ndarray) and each.dtype == np.float32 for each in routine.constants):
+        raise Untraceable  # JAX may have put the caller's float32 copy of an array in the place of the array
+    return Record(detached(routine), moving)
 
 
 def detached(routine: Routine) -> Routine:
@@ -80,23 +94,26 @@ def detached(routine: Routine) -> Routine:
     return Routine(routine.program, tuple(unwrap(each).copy() for each in routine.constants))
 
 
-def _outputs(routine: Routine, leaves: list[Array], x: Array) -> Array:
+def _outputs(routine: Routine, leaves: list[Array], point: list[Array]) -> Array:
     def split_off(x: Array) -> tuple[Array, list[Array]]:
-        lagrangian, *rest = routine(x, *leaves)
+        lagrangian, *rest = routine(x, *point[1:], *leaves)
         return lagrangian, rest
 
-    gradient, rest = jax.grad(split_off, has_aux=True)(x)
+    gradient, rest = jax.grad(split_off, has_aux=True)(point[0])
     return jnp.concatenate([gradient, *rest])
 
 
 @kernel
-def _forward(routine: Routine, leaves: list[Array], x: Array, tangents: list[Array]) -> Array:
-    return jax.jvp(lambda leaves: _outputs(routine, leaves, x), (leaves,), (tangents,))[1]
+def _forward(routine: Routine, leaves: list[Array], point: list[Array], tangents: list[Array]) -> Array:
+    def along(tangent: list[Array]) -> Array:
+        return jax.jvp(lambda leaves: _outputs(routine, leaves, point), (leaves,), (tangent,))[1]
+
+    return jax.lax.map(along, tangents)  # one at a time, since a loss's table may be large
 
 
 @kernel
-def _reverse(routine: Routine, leaves: list[Array], x: Array, weights: Array) -> list[Array]:
-    return jax.vjp(lambda leaves: _outputs(routine, leaves, x), leaves)[1](weights)[0]
+def _reverse(routine: Routine, leaves: list[Array], point: list[Array], weights: Array) -> list[Array]:
+    return jax.vjp(lambda leaves: _outputs(routine, leaves, point), leaves)[1](weights)[0]
 
 
 def _placings(linearised: Linearised, totals: list[int]) -> list[sparse.csr_array]:
@@ -130,7 +147,7 @@ def _through_contributions(linearised: Linearised) -> tuple[np.ndarray, sparse.c
     return players.conditions.prices @ using @ summing, sparse.vstack([seen, -linearised.ties.sums @ sums]) @ summing
 
 
-def _losses(game: Game, x: Array, others: np.ndarray) -> Array:
+def _losses(game: Game, x: Array, others: Array) -> Array:
     """The sum of the players' losses. Those who share a function and a form are evaluated together."""
     roster, entries = game.roster, list(entries_of(game.players))
     seen = {roster.shapes[first]: roster.view.others_shape(roster.shapes[first]) for first, _ in entries}

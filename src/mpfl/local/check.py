@@ -52,9 +52,6 @@ def allowed_distance(tol: float) -> float:
 class Check:
     """For the hosted players. A solver that has their `problem` and `coupling` already can lend them."""
 
-    searches = True
-    """Whether a loss that is not proved convex is searched widely. A solve that another will confirm need not."""
-
     def __init__(self, hosted: Hosted, problem: Problem | None = None, coupling: Coupling | None = None) -> None:
         self._hosted, self._lent, self.coupling = hosted, problem, coupling or Coupling(hosted)
         self.sets = Sets(hosted) if problem is None else problem.sets
@@ -107,7 +104,7 @@ class Check:
 
             is_searched, is_beaten = local.is_nonconvex & ~self._losses.is_kinked, ~np.isfinite(value)
             is_proved = objective.is_quadratic & ~local.is_nonconvex & self._has_hessians
-            if self.searches and not is_proved.all():
+            if self._hosted.searches and not is_proved.all():
                 search = self._search(objective, x, length, local, best, ~is_proved)
                 is_searched = is_searched | (search.is_nonconvex & ~is_proved)
                 # An error in the point leaves a gain of its size times the slope, or of its square where there is none.

@@ -49,6 +49,8 @@ class Hosted:
     """A private folder of a federation's player, for what must outlast a return to a checkpoint."""
     transforms: Sequence[Transform] = ()
     """The method's. If there are any, one player is hosted alone."""
+    searches: bool = True
+    """Whether the check searches widely a loss that is not proved convex. A solve that is checked later need not."""
 
     @cached_property
     def _stacked(self) -> tuple[list[Group], Partition]:

@@ -99,6 +99,14 @@ class Site:
         return site
 
     @property
+    def parts(self) -> Sequence[Hosted]:
+        return self._parts
+
+    @property
+    def works(self) -> Sequence[Work]:
+        return self._works
+
+    @property
     def public_seed(self) -> np.uint64:
         return self._parts[0].public_seed
 

@@ -6,6 +6,7 @@ from mpfl.game.game import Game
 from mpfl.rounds.compiled import CompiledEngine, CompiledSite, site_for
 from mpfl.rounds.engine import Engine
 from mpfl.rounds.result import Result
+from mpfl.rounds.site import Site
 from mpfl.runners.job import Job, Runner
 from mpfl.storage.archive import reserved
 
@@ -22,10 +23,14 @@ class LocalRunner(Runner):
     chunk_size: int | None = None
 
     def run(self, game: Game, job: Job) -> Result:
-        server, everyone = job.server(), range(len(game.players))
-        site = site_for(job.roster, job.method, everyone, game.players, public_seed=job.seed, private_seed=job.seed)
+        server, site = job.server(), self.site(game, job)
         engine = (
             CompiledEngine(server, site, self.chunk_size) if isinstance(site, CompiledSite) else Engine(server, site)
         )
         with reserved(job.checkpoint):
             return job.drive(engine, "local", job.checkpoints("local"))
+
+    def site(self, game: Game, job: Job) -> Site:
+        """The one that hosts everybody."""
+        everyone = range(len(game.players))
+        return site_for(job.roster, job.method, everyone, game.players, public_seed=job.seed, private_seed=job.seed)

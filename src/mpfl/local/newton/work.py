@@ -44,7 +44,7 @@ _MOST_RETREATS = 8
 class NewtonWork(Work):
     """The players' half of `Newton`."""
 
-    def __init__(self, hosted: Hosted, searches: bool = True) -> None:
+    def __init__(self, hosted: Hosted) -> None:
         self._hosted, self._sets, self._coupling = hosted, Sets(hosted), Coupling(hosted)
         self._owners = owners = self._sets.owners
         samples = getattr(hosted.local, "samples", None)
@@ -52,7 +52,8 @@ class NewtonWork(Work):
         self._problem = Problem(self._sets, self._losses)
         self._responses = Responses(self._coupling, owners, hosted.indices)
         self._check = Check(hosted, self._problem, self._coupling)
-        self._check.searches = searches
+        self.functions = self._sets, self._coupling, self._losses
+        """For the derivative of the equilibrium."""
         self._here: Linearisation | None = None
         self._is_undefined, self._counted_calls = np.zeros(owners.players, bool), 0
         multipliers = np.zeros(len(self._problem.row_owners.index))
