@@ -52,7 +52,7 @@ class Server:
 
     def begin(self, received: Values) -> Announcement:
         """Take the players' answers to the strategy's opening."""
-        started = self.opening.start is not None or bool(self.opening.stage)
+        started = self.opening.start is not None
         setting = Setting(
             self.roster, self.tol, self.seed, started, received, self.max_rounds, self.opening.first_round
         )

@@ -45,6 +45,8 @@ def run(
             if method is None:
                 _refuse_networks(game)
             job = plan(game.roster, method, **settings)
+            if job.start is None and job.limits.tol is not None:
+                job = replace(job, method=game.specialised(job.method))
         return conclude(find_runner(runner).run(game, job), throw)
 
 

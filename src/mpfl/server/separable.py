@@ -52,7 +52,8 @@ class Separable(ServerStrategy):
         return SeparableWork(hosted, hosted.roster.observe.divisor(len(hosted.roster)))
 
     def opening(self, roster: Roster) -> Mapping[str, Message]:
-        return {"unfit": Summed((), "int32"), "seen": Summed((int(roster.sizes[0]),))}
+        assert roster.total is not None
+        return {"unfit": Summed((), "int32"), "seen": Summed((roster.total.size,))}
 
     def init(self, setting: Setting) -> tuple[Values, Announcement]:
         total, shared = setting.opening["seen"], setting.roster.shared
@@ -70,7 +71,7 @@ class Separable(ServerStrategy):
         if state["action"] > Action.STEP:
             return {"seen": vector, "size": Summed(finite=False)}
         asked = {"seen": vector, "move": vector, "per_barrier": vector, "gap": Summed((2,), finite=False)}
-        asked["responses"] = Summed((2, size, size), finite=False)
+        asked["responses"] = Summed(self._response_shape(size), finite=False)
         if state["action"] == Action.START:
             return asked | {"reach": vector, "energy": Summed(finite=False)}
         return asked | {"progress": Summed((3,), finite=False)}
@@ -84,25 +85,29 @@ class Separable(ServerStrategy):
             return self._announce(state, Action.REST, np.append(seen, point[len(seen) :]))
 
         shared, on_usage = SharedRows(self.setting.roster.shared), state["usage"]
-        outputs, steps = np.vstack([np.eye(len(seen)), on_usage]), 1.0
+        steps = 1.0
+
+        def outputs(total: np.ndarray, usage: np.ndarray = on_usage) -> np.ndarray:
+            return np.append(total, usage @ total)
+
         if state["action"] == Action.START:
-            state["reach"], state["energy"] = np.abs(outputs) @ received["reach"], float(received["energy"]) or 1.0
+            state["reach"] = outputs(received["reach"], np.abs(on_usage))
+            state["energy"] = float(received["energy"]) or 1.0
             state["prices"] = np.array(shared.first(on_usage @ seen, state["reach"][len(seen) :], state["energy"]))
         else:
             state["size"], state["error"] = np.sqrt(received["progress"][1:])
             steps, state["peak"] = received["progress"][0] / len(self.setting.roster), max(state["peak"], state["size"])
         prices, rows = Prices(*state["prices"]), shared.at(on_usage @ seen)
-        by_total, by_price = received["responses"]
-        response = sparse.csr_array(outputs @ np.hstack([by_total, by_price @ on_usage.T]))
+        response = self._response(state, received["responses"])
         system = System(response, len(seen), rows, prices, state["reach"], state["energy"])
-        free = outputs @ received["move"] + np.append(seen - point[: len(seen)], np.zeros(len(on_usage)))
+        free = outputs(received["move"]) + np.append(seen - point[: len(seen)], np.zeros(len(on_usage)))
         surplus = prices.price @ rows.jacobian - point[len(seen) :]
 
         gap = (received["gap"][0] + prices.products().sum()) / max(received["gap"][1] + len(prices.products()), 1)
         centring = min(0.2, max(1e-3, (gap / state["gap"]) ** 2, (1 - steps) / 4)) if state["gap"] else 0.2
         barrier, keep = gap * centring, centring / 20
         affine = system.solve(free, surplus, 0.0)
-        move = system.solve(free + barrier * (outputs @ received["per_barrier"]), surplus, barrier)
+        move = system.solve(free + barrier * outputs(received["per_barrier"]), surplus, barrier)
         price = prices.price + affine.prices.price
         state["multipliers"] = shared.by_row(np.where((prices.weight > 0) & (price < prices.price / 10), 0.0, price))
         missed = shared.violation(rows.values + rows.jacobian @ affine.usage)
@@ -155,6 +160,14 @@ class Separable(ServerStrategy):
 
     def outcome(self, state: Values) -> dict[str, Any]:
         return {"multipliers": state["multipliers"]}
+
+    def _response_shape(self, size: int) -> tuple[int, ...]:
+        return 2, size, size
+
+    def _response(self, state: Values, responses: np.ndarray) -> sparse.csr_array:
+        """From the total and the prices of the usage, to the total and the usage."""
+        on_total = np.hstack([responses[0], responses[1] @ state["usage"].T])
+        return sparse.csr_array(np.vstack([on_total, state["usage"] @ on_total]))
 
     def _announce(self, state: Values, action: Action, point: np.ndarray) -> tuple[Values, Announcement]:
         return state | {"action": int(action), "point": point}, {

@@ -26,7 +26,7 @@ class Setting:
     tol: float | None
     seed: int
     started: bool
-    """Whether the players begin from `start=` or a hand-over, and not from their `x0`."""
+    """Whether the players begin from `start=`, and not from their `x0`."""
     opening: Values
     """The players' answers to the strategy's `opening`."""
     max_rounds: int = 0

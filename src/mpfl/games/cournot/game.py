@@ -20,6 +20,8 @@ from mpfl.game.observation import Sum
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
 from mpfl.game.shared import OnTotal
+from mpfl.games.cournot.closed_form.strategy import ClosedFormMarket
+from mpfl.games.cournot.closed_form.work import Owner
 from mpfl.games.cournot.market import Market, Rules
 from mpfl.games.cournot.units import Ownership
 from mpfl.storage.tables.hourly import HOURS
@@ -57,7 +59,8 @@ def market_game(market: Market, *, competitive: bool = False, padded: Mapping[st
     rules, rows = market.rules, padded or rows_by_owner(market)
     players = [owner(name, market.of(name), competitive, count) for name, count in rows.items()]
     players += [consumers(rules)] if rules.network else []
-    return Game(players, _observation(rules), _shared(rules, market.units, rows))
+    kind = ClosedFormMarket if market.has_closed_form else Game
+    return kind(players, _observation(rules), _shared(rules, market.units, rows))
 
 
 def market_roster(rules: Rules, units: Ownership, stores: Mapping[str, int]) -> Roster:
@@ -115,7 +118,8 @@ def owner(name: str, market: Market, competitive: bool = False, rows: int = 0) -
     }
     constraint = [bounds, _own_rows(market, (sign - sales).T)] if rules.states_sales or market.has_ramps else bounds
     slopes = rules.slopes[None] if rules.each_day else rules.slopes
-    return Player(owner_loss, rules.shaped(start), slopes, params, constraint, name, contribution=contribution)
+    stated = owner_loss, rules.shaped(start), slopes, params, constraint, name, contribution
+    return Player(*stated) if rules.network else Owner(*stated, market=market, is_competitive=competitive)
 
 
 def consumers(rules: Rules) -> Player:
@@ -150,7 +154,7 @@ def _own_rows(market: Market, unsold: np.ndarray) -> Any:
         sparse.kron(unsold[: int(market.rules.states_sales)], now, "csr"),
     ]
     matrix = sparse.vstack(blocks)
-    ramp = np.zeros(0) if units.ramp is None else units.ramp[limited].repeat(HOURS - 1)
+    ramp = market.ramps[limited].repeat(HOURS - 1)
     return _daily(market.rules, matrix, np.pad(ramp, (0, matrix.shape[0] - len(ramp))))
 
 

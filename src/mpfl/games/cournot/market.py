@@ -104,9 +104,21 @@ class Market:
         )
 
     @property
+    def ramps(self) -> np.ndarray:
+        """Each unit's ramp. It is infinite if the unit's capacity would not let it move by more."""
+        ramp = np.inf if self.units.ramp is None else self.units.ramp
+        return np.where(ramp < self.units.capacity, ramp, np.inf)
+
+    @property
     def is_ramp_limited(self) -> np.ndarray:
-        """For each unit, whether its capacity would let it move by more than its ramp."""
-        return (np.inf if self.units.ramp is None else self.units.ramp) < self.units.capacity
+        """For each unit."""
+        return np.isfinite(self.ramps)
+
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether ramps or stores tie its hours, and nothing but the price ties its owners."""
+        is_shared = self.rules.network is not None or self.rules.emissions_cap is not None
+        return (self.has_ramps or len(self.stores) > 0) and not is_shared
 
     @property
     def has_ramps(self) -> bool:

@@ -20,6 +20,8 @@ from mpfl.storage.tables.hourly import HOURS
 
 BATCH_SIZE = 16_000
 """Variables in one game: enough to spread a solve's fixed cost, and few enough for the processor's cache."""
+_CLOSED_FORM_BATCHES = 4
+"""Steps in closed form are so cheap that they need this many times as many variables to spread that cost."""
 _ROUGH_ROUNDS = 10
 """Enough to see which lines are near their limits."""
 _NEAR_LIMIT = 0.85
@@ -107,6 +109,7 @@ def _common_rows(rows: dict[str, int]) -> dict[str, int]:
 def _batches(market: Market) -> list[np.ndarray]:
     """Runs of days, all of one length so that they share compiled code. The last is filled with its last day."""
     rules, size = market.rules, HOURS * sum(rows_by_owner(market).values())
-    count = rules.days if rules.network else -(-rules.days // max(BATCH_SIZE // size, 1))
+    most = BATCH_SIZE * (_CLOSED_FORM_BATCHES if market.has_closed_form else 1)
+    count = rules.days if rules.network else -(-rules.days // max(most // size, 1))
     length = -(-rules.days // count)
     return [np.arange(first, first + length).clip(max=rules.days - 1) for first in range(0, rules.days, length)]

@@ -1,0 +1,85 @@
+"""The closed-form steps of a market with ramps or stores, against Clarabel and against the general Newton solver."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import mpfl
+from mpfl.games.cournot.competitive import competitive_dispatch
+from mpfl.games.cournot.dispatch import Schedule
+from mpfl.games.cournot.game import market_game
+from tests.games.central_market import solve_day
+from tests.games.random_markets import random_market
+
+
+def prices(market, result):
+    return market.rules.intercept - market.rules.slope * result.total.reshape(-1, 24)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_markets_have_the_central_solvers_prices(seed):
+    market, days = random_market(seed)
+    result, tolerance = mpfl.solve(market_game(market)), {"atol": 3e-6 * market.rules.intercept}
+
+    assert result.rounds <= 50
+    assert result.check.passed
+    np.testing.assert_allclose(prices(market, result), [solve_day(**day)["price"] for day in days], **tolerance)
+    expected = [solve_day(**day, competitive=True)["price"] for day in days]
+    np.testing.assert_allclose(competitive_dispatch(market).clearing.price, expected, **tolerance)
+
+
+@pytest.fixture(scope="module")
+def market():
+    """One with stores, whose owners' outputs and multipliers are unique."""
+    market = next(each for each, _ in map(random_market, range(50)) if len(each.stores) > 1 and len(each.units) < 12)
+    count = len(market.units)
+    units = replace(market.units, cost_slope=market.rules.slope.mean() * np.linspace(1, 2, count), min_output=None)
+    units = replace(units, ramp=np.where(np.arange(count) % 3, units.capacity / 13.7, np.inf))
+    return replace(market, units=units, capacity=np.broadcast_to(units.capacity[:, None], market.capacity.shape))
+
+
+def test_the_result_is_that_of_the_general_solver(market):
+    game = market_game(market)
+    result, general = mpfl.solve(game), mpfl.solve(mpfl.Game(game.players, game.observe))
+
+    assert (result.settings["strategy"], general.settings["strategy"]) == ("closedform", "newton")
+    assert mpfl.check_equilibrium(game, result).passed
+    np.testing.assert_allclose(result.total, general.total, rtol=1e-7)
+    for name, found, expected in zip(result.names, result.duals, general.duals, strict=True):
+        assert found.shape == expected.shape
+        ramps = 23 * market.of(name).is_ramp_limited.sum()
+        unique = np.r_[:ramps, -24:0]  # an idle store's balance has a range of prices
+        found, expected = (each.reshape(2, -1)[:, unique] for each in (found, expected))
+        np.testing.assert_allclose(found, expected, atol=1e-6 * market.rules.intercept)
+
+
+def test_a_run_that_is_cut_short_keeps_to_the_limits_and_resumes_bit_for_bit(market, tmp_path):
+    game = market_game(market)
+    short = mpfl.solve(game, max_rounds=6, throw=False, checkpoint=tmp_path)
+
+    assert short.status == "budget_spent"
+    assert not short.check.passed
+    for player, x in zip(game.players, short.x, strict=True):
+        box, rows = player.constraint
+        assert ((x >= box.lower) & (x <= box.upper)).all()
+        assert min(map(np.min, rows.residual(x.ravel()))) > -1e-7 * np.abs(x).max()
+    for found, expected in zip(mpfl.solve(game, checkpoint=tmp_path).x, mpfl.solve(game).x, strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_a_ramp_of_zero_is_left_to_the_general_solver(market):
+    ramp = np.where(np.arange(len(market.units)) == 1, 0.0, market.units.ramp)
+    flat = replace(market, units=replace(market.units, ramp=ramp))
+    result = mpfl.solve(market_game(flat))
+
+    assert result.settings["strategy"] == "newton"
+    np.testing.assert_allclose(np.diff(Schedule.of(flat, result.x).output[:, 1]), 0, atol=1e-6)
+
+
+def test_owners_in_processes_of_their_own_take_the_same_steps(market):
+    game = market_game(market)
+    apart, together = mpfl.solve(game, runner="grpc"), mpfl.solve(game)
+
+    assert apart.settings["strategy"] == "closedform"
+    np.testing.assert_allclose(apart.total, together.total, rtol=1e-7)
