@@ -16,6 +16,8 @@ import numpy as np
 from mpfl.arrays import Array, PyTree, namespace
 from mpfl.errors import InputError
 
+_MOST_OUTPUTS = 64
+
 
 def is_numeric(leaf: Any) -> bool:
     """Whether a leaf is a number or an array, and not, say, a network's activation function."""
@@ -123,7 +125,7 @@ class Shape:
         """A strategy for each row, as views of it."""
         if jax.tree_util.treedef_is_leaf(self.structure) and self.shapes[0]:
             stack = rows.reshape(len(rows), *self.shapes[0])
-            return list(stack if isinstance(stack, np.ndarray) else jax.numpy.unstack(stack))
+            return list(stack) if isinstance(stack, np.ndarray) else _unstacked(stack)
         return list(map(self.unravel, rows))
 
     def fill(self, value: PyTree) -> np.ndarray:
@@ -184,3 +186,12 @@ class Shape:
 def sizes_of(shapes: Iterable[Shape]) -> np.ndarray:
     """How many numbers each holds."""
     return np.fromiter(map(attrgetter("size"), shapes), np.int64)
+
+
+def _unstacked(stack: Array) -> list[Array]:
+    """In levels, since compiling one operation with thousands of outputs takes minutes."""
+    if len(stack) <= _MOST_OUTPUTS:
+        return list(jax.numpy.unstack(stack))
+    whole = len(stack) - len(stack) % _MOST_OUTPUTS
+    blocks = _unstacked(stack[:whole].reshape(-1, _MOST_OUTPUTS, *stack.shape[1:]))
+    return [row for block in [*blocks, stack[whole:]] for row in jax.numpy.unstack(block)]
