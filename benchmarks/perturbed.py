@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
@@ -15,15 +16,17 @@ from benchmarks.generated import flat
 
 def family_of(generated):
     """θ[0] tilts each player's loss, θ[1] scales every other one, and θ[2] moves bounds and totals."""
-    game, random = generated.game, np.random.default_rng(0)
+    game, convex, random = generated.game, generated.convex, np.random.default_rng(0)
     x = mpfl.solve(game, max_rounds=100).x
     sizes = [np.abs(flat(own)) + (1e-2 * np.abs(flat(x)).mean()) for own in x]
-    tilts = [random.standard_normal(len(size)) / size for size in sizes]
+    tilts = [random.standard_normal(len(size)) for size in sizes]
 
     @cache
     def changed(loss):
-        def new_loss(own, others, sample, tilt, factor, **params):
-            return factor * loss(own, others, sample, **params) + tilt @ ravel_pytree(own)[0]
+        def new_loss(own, others, sample, tilt, unit, factor, **params):
+            # A loss that levels off, as in logit pricing, would have no minimum under a tilt that does not.
+            place = ravel_pytree(own)[0] / unit
+            return factor * loss(own, others, sample, **params) + tilt @ (place if convex else jnp.arctan(place))
 
         return new_loss
 
@@ -46,10 +49,10 @@ def family_of(generated):
             replace(
                 player,
                 loss=changed(player.loss),
-                params=player.params | {"tilt": theta[0] * tilt, "factor": 1 + theta[1] * (index % 2)},
+                params=player.params | {"tilt": theta[0] * tilt, "unit": size, "factor": 1 + theta[1] * (index % 2)},
                 constraint=widened(player.constraint, theta[2]),
             )
-            for index, (player, tilt) in enumerate(zip(game.players, tilts, strict=True))
+            for index, (player, tilt, size) in enumerate(zip(game.players, tilts, sizes, strict=True))
         ]
         return mpfl.Game(players, game.observe, game.shared)
 

@@ -122,6 +122,12 @@ def test_generated_games_agree_with_differences(kind):
     assert np.linalg.norm(found - expected) < 1e-6 * np.linalg.norm(expected)
 
 
+def barely_apart(theta):
+    """θ moves the second coordinate 10,000 times as far as it moves one of the first's two equal bounds."""
+    constraint = [mpfl.Box(0, np.array([2, np.inf])), LinearConstraint([1, 0], ub=2 + 1e-4 * theta)]
+    return alone(lambda own: (own - jnp.stack([3.0, 1 + theta])) ** 2, constraint, 2)
+
+
 def sharing_a_target(target):
     player = mpfl.Player(lambda own, others, _: ((own + others - target) ** 2).sum(), np.zeros(1))
     return mpfl.Game([player, player], mpfl.Sum())
@@ -137,6 +143,7 @@ def sharing_a_target(target):
         (lambda t: alone(lambda own: (own - t) ** 2 + 2 * jnp.abs(own - 3)), 4.0, "on the point"),
         (lambda t: alone(lambda own: (own - t) ** 2, lambda own: jnp.minimum(own, 2.0)), 2.0, "on the point"),
         (lambda t: alone(lambda own: -own, [mpfl.Box(0, 2), LinearConstraint([1], ub=t)]), 2.0, "repeat each other"),
+        (barely_apart, 0.0, "repeat each other"),
     ],
 )
 def test_a_derivative_that_does_not_exist_is_refused(build, theta, reason):
@@ -149,6 +156,16 @@ def test_a_bound_on_the_point_of_binding_does_no_harm_if_no_parameter_reaches_it
         return alone(lambda own: (own - jnp.stack([0.0, theta])) ** 2, mpfl.Box(0, 5), 2)
 
     np.testing.assert_allclose(jax.jacrev(joined(build))(1.0), [0, 1], atol=1e-8)
+
+
+def test_many_players_keep_their_order_without_one_huge_operation():
+    def build(costs):
+        return mpfl.Game([mpfl.Population(firm_loss, np.zeros((len(costs), 1)), params={"cost": costs})], mpfl.Sum())
+
+    costs, equilibrium = np.linspace(10, 11, 200), mpfl.equilibrium_of(build)
+    slopes = jax.jvp(equilibrium, (costs,), (costs,))[1]
+    np.testing.assert_allclose(np.ravel(slopes), cournot_jacobian(200) @ costs, atol=1e-8)
+    assert max(len(each.outvars) for each in jax.make_jaxpr(equilibrium)(costs).eqns) < 100
 
 
 def test_second_derivatives_are_refused_and_not_zero():

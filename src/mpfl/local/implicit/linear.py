@@ -11,6 +11,7 @@ from mpfl.errors import InputError, NotDifferentiable
 TOLERANCE = 1e-6
 """Equations that are missed by more than this, relative to their terms, have no solution."""
 _SHIFT = 1e-10
+_ROUNDING = 1e-13
 _REFINEMENTS = 20
 _STEP = 1e-5
 
@@ -62,13 +63,12 @@ class Equations:
 
     def misses(self, solution: np.ndarray, side: np.ndarray, terms: np.ndarray | None = None) -> np.ndarray:
         """For each equation, dropped ones too, whether `solution` fails it. `side` is a sum of `terms`, if given."""
-        scaled, size = (
-            solution[self._kept] / self._columns,
-            np.abs((side if terms is None else terms) * self.units).max(),
-        )
-        # A singular system's answer to an impossible side is huge, which must not excuse it.
-        scale = size + min(np.abs(scaled).max(initial=0.0), 1e3 * size)
-        return ~(np.abs(self._whole @ scaled - side * self.units) <= TOLERANCE * scale)
+        scaled = solution[self._kept] / self._columns
+        size, largest = np.abs((side if terms is None else terms) * self.units).max(), np.abs(scaled).max(initial=0.0)
+        allowed = np.full(len(side), TOLERANCE * (size + largest))
+        # A singular system's answer to an impossible side is huge, and must excuse no more than its own rounding.
+        allowed[self._kept] = TOLERANCE * size + _ROUNDING * largest
+        return ~(np.abs(self._whole @ scaled - side * self.units) <= allowed)
 
     def free_move(self, count: int) -> np.ndarray | None:
         """A direction that the system leaves free, if it cannot meet every side of its first `count` equations."""
