@@ -23,9 +23,10 @@ class History:
 
     def add(self, rows: Rows) -> None:
         self._stretches.append(rows)
-        self.rounds += len(rows["bits_up"])
-        self.bits += int(rows["bits_up"].sum() + rows["bits_down"].sum())
-        self.most_bits_down = max(self.most_bits_down, int(rows["bits_down"].max()))
+        up, down = rows["bits_up"].tolist(), rows["bits_down"].tolist()  # NumPy is slow to add up a single row
+        self.rounds += len(up)
+        self.bits += int(sum(up) + sum(down))
+        self.most_bits_down = max(self.most_bits_down, int(max(down)))
 
     def latest(self) -> dict[str, float]:
         """The last round's row."""

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
-from datetime import UTC, datetime
+import time
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,13 +34,11 @@ class AuditLog:
             raise self._failure(error) from None
 
     def write(self, event: str, **details: Any) -> None:
-        line = json.dumps({"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "event": event, **details})
-        try:
-            self._file.write(line.encode() + b"\n")
-        except OSError as error:
-            raise self._failure(error) from None
+        self._append(_members({"event": event, **details}))
 
-    def record(self, request: wire.Request, reply: wire.Reply, messages: list[str], neighbours: dict[str, str]) -> None:
+    def record(
+        self, request: wire.Request, reply: wire.Reply, messages: Iterable[str], neighbours: dict[str, str]
+    ) -> None:
         """Note a reply that is about to be sent, with the names of the `messages` last asked for."""
         task, payload = request.WhichOneof("task"), reply.payload
         if task == "open":
@@ -48,17 +47,20 @@ class AuditLog:
             )
         if not payload:
             return
-        entry: dict[str, Any] = {"task": task, "messages": ["fingerprint"]}
-        if task == "ask":
-            asked = Task(request.ask.task).name.lower()
-            entry = {"task": asked, "round": request.ask.round, "messages": messages, "masked": self._masked}
+        if task == "ask":  # in every round, so what repeats is spelt only once
+            ask = request.ask
+            entry = f'{_asked(ask.task, tuple(messages), self._masked)}, "round": {ask.round}'
         elif task == "release":
             present = [self._players[place] for place in request.release.present]
-            entry = {"task": "propose", "messages": messages, "masked": True, "summed_with": present}
+            entry = _members({"task": "propose", "messages": list(messages), "masked": True, "summed_with": present})
         elif task == "report":
-            entry = {"task": task, "messages": [name for name, *_ in json.loads(reply.form)], "masked": False}
+            entry = _members({"task": task, "messages": [name for name, *_ in json.loads(reply.form)], "masked": False})
+        else:
+            entry = _members({"task": task, "messages": ["fingerprint"]})
         digest = hashlib.sha256(payload).hexdigest()
-        self.write("sent", request=request.number, **entry, bytes=len(payload), sha256=digest)
+        self._append(
+            f'"event": "sent", "request": {request.number}, {entry}, "bytes": {len(payload)}, "sha256": "{digest}"'
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -66,5 +68,27 @@ class AuditLog:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    def _append(self, members: str) -> None:
+        second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+        try:
+            self._file.write(f'{{"time": "{_spelt(second)}.{millisecond:03}+00:00", {members}}}\n'.encode())
+        except OSError as error:
+            raise self._failure(error) from None
+
     def _failure(self, error: OSError) -> InputError:
         return InputError(f"cannot keep the audit log in {self._path}: {error.strerror}. Nothing is sent without it")
+
+
+def _members(entry: dict[str, Any]) -> str:
+    """A JSON object without its braces."""
+    return json.dumps(entry)[1:-1]
+
+
+@lru_cache(maxsize=16)
+def _asked(task: int, messages: tuple[str, ...], masked: bool) -> str:
+    return _members({"task": Task(task).name.lower(), "messages": messages, "masked": masked})
+
+
+@lru_cache(maxsize=1)
+def _spelt(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))

@@ -283,10 +283,9 @@ class Member:
             raise ProtocolError("the coordinator sent a request before its welcome")
         reply: wire.Reply = self._worker.answer(request)
         if reply is not self._last_reply:  # or the request has come twice
-            if request.ask.task == Task.PROPOSE and not reply.trouble:
-                self._spend_round(request.ask.round)
-            messages, neighbours = list(self._worker.uplink.messages), self._peers.fingerprints
-            self._audit.record(request, reply, messages, neighbours)
+            if (ask := request.ask).task == Task.PROPOSE and not reply.trouble:
+                self._spend_round(ask.round)
+            self._audit.record(request, reply, self._worker.uplink.messages, self._peers.fingerprints)
         self._last_reply = reply
         return reply
 

@@ -160,7 +160,7 @@ class Exchanges:
 
     def _count(self, request: wire.Request, reply: wire.Reply) -> None:
         content = len(reply.payload) + len(request.downlink)
-        if not request.HasField("ask"):
+        if request.HasField("open"):
             content += len(request.open.start) + len(request.open.reference)
         self.counts["other_bytes"] += content
         self.counts["framing_bytes"] += request.ByteSize() + reply.ByteSize() + 2 * self._transport.prefix - content
