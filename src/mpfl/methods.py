@@ -12,13 +12,10 @@ from typing import Any
 
 from mpfl.errors import InputError
 from mpfl.local.estimators import SGD, SVRG
-from mpfl.local.first_order.responses import ProximalResponse
 from mpfl.local.gradient_steps import GradientSteps, StepSize
 from mpfl.local.learner import LocalTraining
 from mpfl.messages.compressors import Compressor, Uncompressed
 from mpfl.rounds.method import Compressors, Method
-from mpfl.server.first_order.anderson import Anderson
-from mpfl.server.newton.strategy import Newton
 from mpfl.server.training import Train
 
 
@@ -29,6 +26,11 @@ def auto(*, memory: int | None = None, samples: int = 65_536) -> Method:
         memory: How many past rounds the first-order strategy combines. By default the game's size decides.
         samples: How many samples a player with a sampler draws, once, to stand for its distribution.
     """
+    # These import SciPy, which is slow, and of no use to the other methods.
+    from mpfl.local.first_order.responses import ProximalResponse
+    from mpfl.server.first_order.anderson import Anderson
+    from mpfl.server.newton.strategy import Newton
+
     return Method(ProximalResponse(samples), server=Newton(Anderson(memory)), name="auto")
 
 
@@ -150,6 +152,8 @@ def pearl_prox(
 
 def accelerated(method: Method, *, memory: int | None = None) -> Method:
     """Any method's local work and compressor under Anderson acceleration."""
+    from mpfl.server.first_order.anderson import Anderson
+
     return dataclasses.replace(method, server=Anderson(memory), name=f"accelerated-{method.name}")
 
 

@@ -146,7 +146,10 @@ def test_importing_and_solving_leave_the_process_as_it_was():
     script = """
 import sys, mpfl
 assert "jax" not in sys.modules
-mpfl.solve(mpfl.games.quadratic(players=2, dimension=2))
+game = mpfl.games.quadratic(players=2, dimension=2)
+mpfl.solve(game, mpfl.pearl_sgd(1e-3, 1), tol=None, max_rounds=1)
+assert "scipy" not in sys.modules
+mpfl.solve(game)
 import jax
 assert not jax.config.jax_enable_x64
 assert not {"ray", "grpc", "matplotlib", "pandas", "duckdb"} & set(sys.modules)

@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from mpfl.cli import federation, init, research, scenarios, solve
+from mpfl.collector import collect_rarely
 from mpfl.compile_cache import keep_compiled_code
 from mpfl.errors import InputError, MpflError
 from mpfl.text import printable
@@ -59,5 +60,6 @@ def main() -> None:
     """Run the command line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end the run
+    collect_rarely()
     keep_compiled_code()
     app(prog_name="mpfl")

@@ -4,7 +4,7 @@
 """
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,12 +17,14 @@ from mpfl.game.partition import Partition
 from mpfl.game.population import with_further_constraints
 from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape
-from mpfl.local.check import Check
 from mpfl.local.hosted import Hosted, Work
 from mpfl.local.work import LocalWork, Situation
 from mpfl.messages.channel import Channel
 from mpfl.messages.codec import channel_of
 from mpfl.messages.message import Announcement, Sliced, Values
+
+if TYPE_CHECKING:
+    from mpfl.local.check import Check
 
 
 class Setup(Part):
@@ -194,7 +196,9 @@ class Increments(Work):
         return self._check(self.x, others, np.zeros(0), size, tol)
 
     @cached_property
-    def _check(self) -> Check:
+    def _check(self) -> "Check":
+        from mpfl.local.check import Check  # it imports SciPy, which a run without a tolerance never needs
+
         return Check(self.hosted)
 
     def report(self) -> Values:

@@ -16,10 +16,7 @@ from mpfl.messages.compressors import Compressor, RandK, Uncompressed
 from mpfl.messages.message import Summed
 from mpfl.messages.transform import Transform
 from mpfl.server.downlink import CompressingRelay, CompressingSummedRelay
-from mpfl.server.first_order.anderson import Anderson
-from mpfl.server.newton.strategy import Newton
 from mpfl.server.relay import Relay
-from mpfl.server.separable import Separable
 from mpfl.server.strategy import ServerStrategy
 from mpfl.server.summed_relay import SummedRelay
 
@@ -83,10 +80,8 @@ class Method(Part):
             else:
                 kind = CompressingSummedRelay if masked else CompressingRelay
                 strategy = kind(channel, self.shares_strategy, self.downlink, roster)
-        elif isinstance(strategy, Anderson) and any(each != Uncompressed() for each in self._compressors()):
-            strategy = strategy.with_compression()
-        elif isinstance(strategy, Newton) and Separable.suits(roster):
-            strategy = Separable(strategy)
+        else:
+            strategy = self._fitted(strategy, roster)
         for name in stage:
             if name not in strategy.successors():
                 raise InputError(f"{type(strategy).__name__} has no successor {name!r}")
@@ -120,6 +115,15 @@ class Method(Part):
         """The name and every setting, as JSON values."""
         unsaid = ["kind", *(name for name in ("transforms", "downlink") if not getattr(self, name))]
         return {key: value for key, value in _describe(self).items() if key not in unsaid}
+
+    def _fitted(self, strategy: ServerStrategy, roster: Roster) -> ServerStrategy:
+        from mpfl.server.first_order.anderson import Anderson  # these import SciPy, which a relay can do without
+        from mpfl.server.newton.strategy import Newton
+        from mpfl.server.separable import Separable
+
+        if isinstance(strategy, Anderson) and any(each != Uncompressed() for each in self._compressors()):
+            return strategy.with_compression()
+        return Separable(strategy) if isinstance(strategy, Newton) and Separable.suits(roster) else strategy
 
     def _compressors(self) -> list[Any]:
         if isinstance(self.compressor, Mapping):

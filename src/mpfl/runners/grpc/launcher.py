@@ -1,5 +1,6 @@
 """The process that starts and minds a rehearsal's players. They fork from it, so JAX is imported once for all."""
 
+import gc
 import json
 import logging
 import multiprocessing
@@ -10,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import AbstractContextManager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +31,8 @@ class Orders(NamedTuple):
     """The rehearsal's temporary folder."""
     parts: dict[str, bytes]
     """For each player, the arguments of `join`, as a pickled `Portable`."""
+    modules: list[str]
+    """What the players would each import later. They fork afterwards, so none may start JAX or touch a GPU."""
 
 
 def main() -> None:
@@ -43,6 +47,9 @@ def main() -> None:
         return
     start_afresh_on_damage()
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    for module in orders.modules if context.get_start_method() == "fork" else ():
+        import_module(module)
+    gc.freeze()  # so that the players' collections leave the pages that they share untouched
     running: dict[str, Any] = {}
     restarts: Counter[str] = Counter()
 

@@ -17,7 +17,9 @@ import cloudpickle
 
 from mpfl.errors import InputError, MpflError
 from mpfl.game.game import Game
+from mpfl.game.learner import Learner
 from mpfl.game.player import Loader
+from mpfl.game.weights import is_torch
 from mpfl.rounds.result import Result
 from mpfl.runners.grpc import settings
 from mpfl.runners.grpc.authority import Authority
@@ -29,6 +31,7 @@ from mpfl.runners.job import Job, Runner
 from mpfl.runners.portable import Portable
 
 MOST_PLAYERS = 128  # each is a process that holds JAX
+_LAUNCH = "import mpfl.collector as c; c.collect_rarely(); from mpfl.runners.grpc.launcher import main; main()"
 _TERMS = {"reveal": True, "rehearsal": True}
 
 
@@ -60,7 +63,7 @@ class GrpcRunner(Runner):
                 parts = _parts(game, job, authority, folder)
                 assert launcher.stdin is not None
                 with suppress(OSError), launcher.stdin:  # if it has gone, the watcher reports why
-                    pickle.dump(Orders(coordinator.hub.address, folder, parts), launcher.stdin)
+                    pickle.dump(Orders(coordinator.hub.address, folder, parts, _modules(game, job)), launcher.stdin)
                 threading.Thread(target=_watch, args=(launcher, folder, coordinator.hub), daemon=True).start()
                 return coordinator.run()
 
@@ -84,6 +87,20 @@ def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> dict[str
             }
             parts[name] = pickle.dumps(Portable(arguments, f"player {name!r}", cloudpickle))
     return parts
+
+
+def _modules(game: Game, job: Job) -> list[str]:
+    """The slow imports that this run needs and that mpfl puts off."""
+    learners = [player for player in game.players if isinstance(player, Learner)]
+    needed = {
+        "mpfl.local.check": job.limits.tol is not None,
+        "mpfl.server.separable": job.method.server is not None,
+        "mpfl.server.newton.strategy": job.method.server is not None,
+        "mpfl.local.privacy": any(each.privacy for each in learners),
+        "scipy.optimize": game.shared is not None,
+        "torch": any(is_torch(each.model) for each in learners),
+    }
+    return [module for module, is_needed in needed.items() if is_needed]
 
 
 @contextmanager
@@ -113,7 +130,7 @@ def _launcher(players: int, folder: Path) -> Iterator["subprocess.Popen[bytes]"]
     environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the players share any GPU
     for threads in "PJRT_NPROC", "OMP_NUM_THREADS":  # and the cores, in JAX and in PyTorch
         environment.setdefault(threads, str(max(1, (os.cpu_count() or 1) // players)))
-    command = [sys.executable, "-P", "-c", "from mpfl.runners.grpc.launcher import main; main()"]
+    command = [sys.executable, "-P", "-c", _LAUNCH]
     # In a session of its own, Ctrl-C reaches the coordinator alone, which can then still collect the strategies.
     flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # which does the same on Windows
     launcher = subprocess.Popen(
