@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,8 +24,7 @@ from benchmarks.harness import Target, print_table, report
 from benchmarks.population import LIMIT
 from benchmarks.scale import write_fleet
 from mpfl.runners.ray import RayRunner
-from mpfl.runners.ray.actors import Actors
-from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster
+from tests.runners.ray.cluster import NOT_ISOLATED, add_node, isolated, local_cluster, workers_cpu_seconds
 
 SITES, FEATURES, CROWD, FLEET = 8, 50, 100_000, 1_000_000
 
@@ -115,14 +113,8 @@ def run_fleet(vehicles, workers):
     with tempfile.TemporaryDirectory() as folder:
         write_fleet(Path(folder), vehicles)
         game = mpfl.games.load(Path(folder, "game.toml"), feeder_limit=LIMIT * vehicles).game
-    busy, laps, leave = [], [], Actors.__exit__
-
-    def read_clocks(actors, *error):
-        clocks = [actor.__ray_call__.remote(lambda _: time.process_time()) for actor in actors._actors.values()]
-        busy.extend(actors._ray.get(clocks))
-        leave(actors, *error)
-
-    with mock.patch.object(Actors, "__exit__", read_clocks):
+    laps = []
+    with workers_cpu_seconds() as busy:
         began = time.perf_counter(), time.process_time()
         mpfl.solve(
             game, runner=RayRunner(workers), callback=lambda _: laps.append((time.perf_counter(), time.thread_time()))

@@ -11,6 +11,7 @@ Without root, write `unshare -rn`.
 import os
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -62,3 +63,19 @@ def local_cluster(**environment):
 
 def add_node(cluster, **settings):
     return cluster.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1", **settings)
+
+
+@contextmanager
+def workers_cpu_seconds():
+    """Collects each actor's, from the start of its process, as its run ends."""
+    from mpfl.runners.ray.actors import Actors
+
+    seconds, leave = [], Actors.__exit__
+
+    def read_clocks(actors, *error):
+        clocks = [actor.__ray_call__.remote(lambda _: time.process_time()) for actor in actors._actors.values()]
+        seconds.extend(actors._ray.get(clocks))
+        leave(actors, *error)
+
+    with mock.patch.object(Actors, "__exit__", read_clocks):
+        yield seconds
