@@ -79,7 +79,7 @@ def differences(build, direction):
 
     here, slopes, bends, found = at(0.0), [], [], []
     first = min(1e-2, 1e-9 * np.linalg.norm(here) / (np.linalg.norm(at(1e-6) - here) or 1e-300))
-    for step in first / 4.0 ** np.arange(7):
+    for step in first / 4.0 ** np.arange(12):
         below, above = at(-step), at(step)
         slopes.append((above - below) / (2 * step))
         bends.append((above - 2 * here + below) / step)
