@@ -71,13 +71,19 @@ def differences(build, direction):
     """Along `direction` from θ = 0: central differences of tight solves, with Richardson's extrapolation.
 
     The first step moves the equilibrium by about 1e-3 of its size. It is quartered until two extrapolations agree, so a
-    constraint that begins to bind nearby is left behind. A solve that stalls short of 1e-11 counts for what it reached.
+    constraint that begins to bind nearby is left behind. A solve that stalls short of 1e-11 counts for what it reached,
+    and one that loses its way from `x0` is begun again from the equilibrium.
     """
 
-    def at(step):
-        return flat(mpfl.solve(build(step * direction), tol=1e-11, max_rounds=100, throw=False).x)
+    def solved(step, start=None):
+        return mpfl.solve(build(step * direction), tol=1e-11, max_rounds=100, throw=False, start=start)
 
-    here, slopes, bends, found = at(0.0), [], [], []
+    def at(step):
+        result = solved(step)
+        return flat((result if result.status in ("converged", "stalled") else solved(step, origin.x)).x)
+
+    origin = solved(0.0)
+    here, slopes, bends, found = flat(origin.x), [], [], []
     first = min(1e-2, 1e-9 * np.linalg.norm(here) / (np.linalg.norm(at(1e-6) - here) or 1e-300))
     for step in first / 4.0 ** np.arange(12):
         below, above = at(-step), at(step)

@@ -128,6 +128,15 @@ def barely_apart(theta):
     return alone(lambda own: (own - jnp.stack([3.0, 1 + theta])) ** 2, constraint, 2)
 
 
+def under_a_price_cap(cost):
+    """Any outputs near 35 each that add up to 70 are an equilibrium."""
+
+    def loss(own, others, _):
+        return ((cost - jnp.minimum(30, 100 - own - others)) * own).sum()
+
+    return mpfl.Game([mpfl.Player(loss, np.zeros(1), constraint=mpfl.Box(0, 60))] * 2, mpfl.Sum())
+
+
 def sharing_a_target(target):
     player = mpfl.Player(lambda own, others, _: ((own + others - target) ** 2).sum(), np.zeros(1))
     return mpfl.Game([player, player], mpfl.Sum())
@@ -137,6 +146,7 @@ def sharing_a_target(target):
     ("build", "theta", "reason"),
     [
         (sharing_a_target, 1.0, "continuum"),
+        (under_a_price_cap, 10.0, "continuum"),
         (lambda t: alone(lambda own: (own - t) ** 2, mpfl.Box(0, 1)), 0.0, "player 'player-0' is on the point"),
         (lambda t: cournot([10.0, 10.0, t], mpfl.Box(0, 50)), 40.0, "player 'player-2' is on the point"),
         (lambda t: cournot([10.0, 10.0], shared=LinearConstraint([1, 1], ub=t)), 60.0, "row 0 of the shared"),

@@ -64,17 +64,23 @@ class Equations:
     def misses(self, solution: np.ndarray, side: np.ndarray, terms: np.ndarray | None = None) -> np.ndarray:
         """For each equation, dropped ones too, whether `solution` fails it. `side` is a sum of `terms`, if given."""
         scaled = solution[self._kept] / self._columns
-        size, largest = np.abs((side if terms is None else terms) * self.units).max(), np.abs(scaled).max(initial=0.0)
-        allowed = np.full(len(side), TOLERANCE * (size + largest))
-        # A singular system's answer to an impossible side is huge, and must excuse no more than its own rounding.
-        allowed[self._kept] = TOLERANCE * size + _ROUNDING * largest
+        sizes = (side if terms is None else terms) * self.units
+        allowed = np.full(len(side), _allowed(sizes, scaled, TOLERANCE))
+        allowed[self._kept] = _allowed(sizes, scaled)
         return ~(np.abs(self._whole @ scaled - side * self.units) <= allowed)
 
     def free_move(self, count: int) -> np.ndarray | None:
-        """A direction that the system leaves free, if it cannot meet every side of its first `count` equations."""
-        side = np.pad(np.random.default_rng(0).standard_normal(count), (0, len(self.units) - count)) / self.units
-        move = self.solve(side)
-        return move if self.misses(move, side)[self._kept].any() else None
+        """A direction that the system leaves free, if the first `count` unknowns or equations take part in one."""
+        anywhere = np.random.default_rng(0).standard_normal(len(self.units))
+        first = np.where(np.arange(len(anywhere)) < count, anywhere, 0.0)
+        move = self.solve(first / self.units)
+        if self.misses(move, first / self.units)[self._kept].any():
+            return move
+        # Players who rest on one kink each have their own multiplier, so any force can be met though they are free.
+        weights = first[self._kept]
+        adjoint = self._refined(weights, "T")
+        missed = np.abs(self._transposed @ adjoint - weights).max(initial=0.0)
+        return self.solve(anywhere / self.units) if missed > _allowed(weights, adjoint) else None
 
     def _refined(self, sides: np.ndarray, transposed: str) -> np.ndarray:
         matrix = self._matrix if transposed == "N" else self._transposed
@@ -85,6 +91,11 @@ class Equations:
             solution += self._factors.solve(residual, transposed)
             residual, last = sides - matrix @ solution, size
         return solution
+
+
+def _allowed(side: np.ndarray, solution: np.ndarray, rounding: float = _ROUNDING) -> float:
+    """A singular system's answer to an impossible side is huge, and must excuse no more than its own rounding."""
+    return float(TOLERANCE * np.abs(side).max(initial=0.0) + rounding * np.abs(solution).max(initial=0.0))
 
 
 def slope(function: Callable[[float], np.ndarray], value: float, sizes: np.ndarray) -> np.ndarray:
