@@ -18,7 +18,8 @@ import numpy as np
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "data" / "rts_gmlc"
 
 
-def with_clarabel(name):
+def with_clarabel(name, days=slice(None), conducts=(False, True)):
+    """A function that solves these days."""
     import pandas as pd
 
     from tests.games.central_market import ONE_BUS, Grid, solve_day
@@ -27,9 +28,30 @@ def with_clarabel(name):
     units, stores, load = (pd.read_csv(FOLDER / keys[table]) for table in ("generators", "storage", "load"))
     grid = Grid.read(FOLDER / keys["network"]) if "network" in keys else ONE_BUS
     given = {"stores": stores, "grid": grid, "tol": 1e-8}
-    for day in load["load"].to_numpy().reshape(-1, 24):
-        for competitive in (False, True):
-            solve_day(units, day, keys["reference_price"], keys["elasticity"], competitive=competitive, **given)
+    return lambda: [
+        solve_day(units, day, keys["reference_price"], keys["elasticity"], competitive=competitive, **given)
+        for day in load["load"].to_numpy().reshape(-1, 24)[days]
+        for competitive in conducts
+    ]
+
+
+def warm_day(days=range(15, 366, 30)):
+    """One day's equilibrium, in a process that has solved one before. Both sides state the problem from its tables."""
+    import mpfl
+    from benchmarks.harness import Target, best_seconds
+    from mpfl.games.cournot.game import market_game
+
+    [market] = mpfl.games.load(FOLDER / "year.toml").solve_in_parts.args
+    ours, theirs = (
+        best_seconds(action, clock=time.process_time) / len(days)
+        for action in (
+            lambda: [mpfl.solve(market_game(market.on([day]))) for day in days],
+            with_clarabel("year", days, [False]),
+        )
+    )
+    return Target(
+        "a day, warm: time over Clarabel's", ours / theirs, at_most=2, detail=f"{ours:.3f}, {theirs:.3f} CPU s"
+    )
 
 
 def timed(*arguments):
@@ -59,10 +81,10 @@ def targets(name, speed):
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        with_clarabel(sys.argv[1])
+        with_clarabel(sys.argv[1])()
     elif not FOLDER.is_dir():
         print(f"Skipped: {FOLDER} is absent.")
     else:
         from benchmarks.harness import report
 
-        sys.exit(report("Markets", [*targets("year", 2), *targets("network", 1)]))
+        sys.exit(report("Markets", [*targets("year", 2), *targets("network", 1), warm_day()]))

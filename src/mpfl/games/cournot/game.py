@@ -59,7 +59,7 @@ def market_game(market: Market, *, competitive: bool = False, padded: Mapping[st
     rules, rows = market.rules, padded or rows_by_owner(market)
     players = [owner(name, market.of(name), competitive, count) for name, count in rows.items()]
     players += [consumers(rules)] if rules.network else []
-    kind = ClosedFormMarket if market.has_closed_form else Game
+    kind = ClosedFormMarket if rules.has_closed_form else Game
     return kind(players, _observation(rules), _shared(rules, market.units, rows))
 
 
@@ -119,7 +119,7 @@ def owner(name: str, market: Market, competitive: bool = False, rows: int = 0) -
     constraint = [bounds, _own_rows(market, (sign - sales).T)] if rules.states_sales or market.has_ramps else bounds
     slopes = rules.slopes[None] if rules.each_day else rules.slopes
     stated = owner_loss, rules.shaped(start), slopes, params, constraint, name, contribution
-    return Player(*stated) if rules.network else Owner(*stated, market=market, is_competitive=competitive)
+    return Owner(*stated, market=market, is_competitive=competitive) if rules.has_closed_form else Player(*stated)
 
 
 def consumers(rules: Rules) -> Player:

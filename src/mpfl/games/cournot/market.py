@@ -37,6 +37,11 @@ class Rules:
         """How many days have a schedule of their own."""
         return len(self.slope)
 
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether nothing but the price ties the owners."""
+        return self.network is None and self.emissions_cap is None
+
     @cached_property
     def lines(self) -> np.ndarray:
         """The positions of the lines whose limits the game has."""
@@ -113,12 +118,6 @@ class Market:
     def is_ramp_limited(self) -> np.ndarray:
         """For each unit."""
         return np.isfinite(self.ramps)
-
-    @property
-    def has_closed_form(self) -> bool:
-        """Whether ramps or stores tie its hours, and nothing but the price ties its owners."""
-        is_shared = self.rules.network is not None or self.rules.emissions_cap is not None
-        return (self.has_ramps or len(self.stores) > 0) and not is_shared
 
     @property
     def has_ramps(self) -> bool:

@@ -22,6 +22,8 @@ BATCH_SIZE = 16_000
 """Variables in one game: enough to spread a solve's fixed cost, and few enough for the processor's cache."""
 _CLOSED_FORM_BATCHES = 4
 """Steps in closed form are so cheap that they need this many times as many variables to spread that cost."""
+_COST_OF_A_SHAPE = 12_000
+"""Solving for so many more variables takes as long as compiling."""
 _ROUGH_ROUNDS = 10
 """Enough to see which lines are near their limits."""
 _NEAR_LIMIT = 0.85
@@ -85,7 +87,8 @@ def _solve_days(
 def _solve(market: Market, watched: tuple[int, ...], competitive: bool, options: dict[str, Any]) -> Result:
     rules = replace(market.rules, watched=watched, states_sales=market.rules.states_sales or market.has_ramps)
     part = replace(market, rules=rules)
-    game = market_game(part, competitive=competitive, padded=_common_rows(rows_by_owner(part)))
+    padded = None if rules.has_closed_form else _common_rows(rows_by_owner(part), rules.days)
+    game = market_game(part, competitive=competitive, padded=padded)
     return in_whole_game(solve(game, **options), part, market)
 
 
@@ -98,18 +101,19 @@ def _more_lines(market: Market, result: Result, watched: tuple[int, ...]) -> tup
     return int((loading > 1).sum()), tuple(sorted([*watched, *fullest[loading[fullest] > _NEAR_LIMIT].tolist()]))
 
 
-def _common_rows(rows: dict[str, int]) -> dict[str, int]:
-    """Each shape of strategy is compiled once, so an owner takes the shape of one that is up to four times as large."""
+def _common_rows(rows: dict[str, int], days: int) -> dict[str, int]:
+    """Each shape of strategy is compiled once, so an owner takes a larger one's unless that costs more."""
     shapes: list[int] = []
-    for count in sorted(rows.values(), reverse=True):
-        shapes += [count] * (not shapes or 4 * count < shapes[-1])
+    for smaller, count in reversed(list(enumerate(sorted(rows.values()), start=1))):
+        spared = (shapes[-1] - count) * smaller * days * HOURS if shapes else np.inf
+        shapes += [count] * (spared > _COST_OF_A_SHAPE)
     return {name: min(shape for shape in shapes if shape >= count) for name, count in rows.items()}
 
 
 def _batches(market: Market) -> list[np.ndarray]:
     """Runs of days, all of one length so that they share compiled code. The last is filled with its last day."""
     rules, size = market.rules, HOURS * sum(rows_by_owner(market).values())
-    most = BATCH_SIZE * (_CLOSED_FORM_BATCHES if market.has_closed_form else 1)
+    most = BATCH_SIZE * (_CLOSED_FORM_BATCHES if rules.has_closed_form else 1)
     count = rules.days if rules.network else -(-rules.days // max(most // size, 1))
     length = -(-rules.days // count)
     return [np.arange(first, first + length).clip(max=rules.days - 1) for first in range(0, rules.days, length)]

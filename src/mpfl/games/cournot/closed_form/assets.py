@@ -1,8 +1,8 @@
-"""The interior-point iteration of generators and of stores, each of which keeps to its own limits for a day.
+"""The interior-point iteration of generators and of stores, each of which keeps to its own limits.
 
-Arrays have an axis for the hours or the rows of a day, then one for the days, and one for the units or stores. Slacks
-and duals have a further first axis, for the lower and the upper limit. A *charge* is the owner's marginal loss from
-selling more in an hour.
+A *period* is a day, or a single hour if no ramp or store ties the hours. Arrays have an axis for the hours or the rows
+of a period, then one for the periods, and one for the units or stores. Slacks and duals have a further first axis, for
+the lower and the upper limit. A *charge* is the owner's marginal loss from selling more in an hour.
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ _NEXT = np.roll(_NOW, -1)
 
 
 class Assets(ABC):
-    """All the units, or all the stores, of these owners' markets."""
+    """All the units, or all the stores, of these owners' markets. A period has so many `hours`."""
 
     STATE = "x", "slack", "dual", "equal"
 
@@ -35,10 +35,10 @@ class Assets(ABC):
     """Of the `values`. The first rows are those of `x` itself."""
     cost_slope: np.ndarray | float = 0.0
 
-    def __init__(self, markets: Sequence[Market], counts: list[int]) -> None:
+    def __init__(self, markets: Sequence[Market], hours: int, counts: list[int]) -> None:
         self._rules, self.owner = markets[0].rules, np.repeat(np.arange(len(counts)), counts)
         self._owners, (self._present, self._firsts) = len(counts), np.unique(self.owner, return_index=True)
-        self._slope = self._rules.slope.mean(axis=1, keepdims=True)
+        self._hours, self._slope = hours, self._rules.slope.reshape(-1, hours).mean(axis=1, keepdims=True)
         self.equal = np.zeros(0)
 
     @abstractmethod
@@ -63,7 +63,7 @@ class Assets(ABC):
 
     @abstractmethod
     def factorise(self, stiffness: np.ndarray) -> np.ndarray:
-        """For this curvature of the barrier. Returns how sales fall with charges, by day, owner, hour and hour."""
+        """For this curvature of the barrier. Returns how sales fall with charges, by period, owner, hour and hour."""
 
     @abstractmethod
     def solve(self, force: np.ndarray, mends: bool = True) -> tuple[np.ndarray, np.ndarray]:
@@ -115,7 +115,7 @@ class Assets(ABC):
         return np.array([np.vdot(x, x), sum(np.vdot(each, each) for each in (dx, hidden, self.missed(x)))])
 
     def step(self, change: np.ndarray, barrier: float, keep: float) -> np.ndarray:
-        """Each takes, for each day, the longest step that leaves the share `keep` of its slacks. Returns the steps."""
+        """Each takes the longest step in each period that leaves the share `keep` of its slacks. Returns those."""
         dx, equal, dual = self._direction(change, barrier)
         shrinking = (dual - barrier * self._weight / self.slack) / self.dual
         steps = (1 - keep) / np.maximum(shrinking.max((0, 1)), 1 - keep)
@@ -158,19 +158,20 @@ class Assets(ABC):
 class Generators(Assets):
     """`x` is the output, and its changes from hour to hour have limits too. So a unit's system is tridiagonal."""
 
-    def __init__(self, markets: Sequence[Market]) -> None:
-        super().__init__(markets, [len(each.units) for each in markets])
+    def __init__(self, markets: Sequence[Market], hours: int) -> None:
+        super().__init__(markets, hours, [len(each.units) for each in markets])
         self._cost = np.concatenate([each.units.cost + each.tax for each in markets])
         self.cost_slope = np.concatenate([each.units.cost_slope for each in markets])
         ramp = np.concatenate([each.ramps for each in markets])
         joined = np.concatenate([[each.least, each.capacity, *each.reach()] for each in markets], axis=2)
-        lower, upper, least, most = np.ascontiguousarray(joined.transpose(0, 3, 1, 2))
+        lower, upper, least, most = joined.swapaxes(2, 3).reshape(4, -1, hours, len(ramp)).swapaxes(1, 2).copy()
         is_fixed = most <= least
         bounds = np.where(is_fixed, most, [lower, upper])
         self.limits = np.concatenate([bounds, np.broadcast_to(-_SIGNS * ramp, bounds[:, 1:].shape)], axis=1)
 
         # The barrier needs limits that are finite and apart. The check holds the answer to the true ones.
-        demand = (self._rules.intercept - np.minimum(self._cost, 0)) / self._rules.slope.min(axis=1, keepdims=True)
+        flattest = self._rules.slope.reshape(-1, hours).min(axis=1, keepdims=True)
+        demand = (self._rules.intercept - np.minimum(self._cost, 0)) / flattest
         unsold = least.max(axis=0) + 2 * demand
         most, upper = np.minimum(most, unsold), np.minimum(upper, unsold)
         size = np.where(is_fixed.all(axis=0), demand, (most - least).max(axis=0))
@@ -184,9 +185,9 @@ class Generators(Assets):
         return np.concatenate([x, x[1:] - x[:-1]])
 
     def on_x(self, forces: np.ndarray) -> np.ndarray:
-        force = forces[:HOURS].copy()
-        force[1:] += forces[HOURS:]
-        force[:-1] -= forces[HOURS:]
+        force, on_changes = forces[: self._hours].copy(), forces[self._hours :]
+        force[1:] += on_changes
+        force[:-1] -= on_changes
         return force
 
     def sold(self, x: np.ndarray) -> np.ndarray:
@@ -200,7 +201,8 @@ class Generators(Assets):
 
     def factorise(self, stiffness: np.ndarray) -> np.ndarray:
         # Written as springs in series, the elimination only adds positive numbers, so a binding ramp loses no digits.
-        pivots, links = stiffness[:HOURS] + self._diagonal, stiffness[HOURS:]
+        hours = self._hours
+        pivots, links = stiffness[:hours] + self._diagonal, stiffness[hours:]
         self._shares = []
         for pivot, following, link in zip(pivots, pivots[1:], links, strict=False):
             self._shares.append(link / (pivot + link))
@@ -208,9 +210,9 @@ class Generators(Assets):
         pivots[:-1] += links
         self._give = 1 / pivots
 
-        row, inverse = self._give.copy(), np.zeros((HOURS, HOURS, len(self._slope), self._owners))
-        for hour in reversed(range(HOURS)):
-            if hour + 1 < HOURS:
+        row, inverse = self._give.copy(), np.zeros((hours, hours, len(self._slope), self._owners))
+        for hour in reversed(range(hours)):
+            if hour + 1 < hours:
                 row[hour + 1 :] *= self._shares[hour]
                 row[hour] += self._shares[hour] * row[hour + 1]
             inverse[hour, hour:] = inverse[hour:, hour] = self.by_owner(row[hour:])
@@ -230,8 +232,8 @@ class Generators(Assets):
 class Storage(Assets):
     """`x` is what a store draws, what it delivers and what it holds. `equal` prices each hour's balance of those."""
 
-    def __init__(self, markets: Sequence[Market]) -> None:
-        super().__init__(markets, [len(each.stores) for each in markets])
+    def __init__(self, markets: Sequence[Market], hours: int) -> None:
+        super().__init__(markets, hours, [len(each.stores) for each in markets])
         columns = [(each.stores.power, each.stores.energy, each.stores.efficiency) for each in markets]
         power, energy, self._efficiency = np.concatenate(columns, axis=1)
         spread = np.ones((len(self._slope), 1))

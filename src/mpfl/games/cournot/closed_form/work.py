@@ -33,15 +33,16 @@ class Owner(Player):
 
 
 class OwnersWork(Work):
-    """The players' half of `ClosedForm`. Sales and charges are by hour, day and owner."""
+    """The players' half of `ClosedForm`. Sales and charges are by hour, period and owner."""
 
-    def __init__(self, hosted: Hosted) -> None:
+    def __init__(self, hosted: Hosted, hours: int) -> None:
         owners = cast(Sequence[Owner], hosted.players)
         self._hosted, self._markets = hosted, [each.market for each in owners]
         self._rules, self._conduct = self._markets[0].rules, float(not owners[0].is_competitive)
+        self._hours, self._slope = hours, self._rules.slope.reshape(-1, hours)
         counts = {kind: sum(len(getattr(each, name)) for each in self._markets) for name, kind in _KINDS.items()}
         with np.errstate(all="ignore"):
-            self._assets: list[Assets] = [kind(self._markets) for kind, count in counts.items() if count]
+            self._assets: list[Assets] = [kind(self._markets, hours) for kind, count in counts.items() if count]
         self._has_left = not all(each.has_room for each in self._assets)
         self._is_finished = False
         self._told: Values = {}
@@ -54,8 +55,8 @@ class OwnersWork(Work):
         sizes, days = self._hosted.roster.sizes[self._hosted.indices], self._rules.days
         strategies, sales = [np.zeros((days, size // (days * HOURS), HOURS)) for size in sizes], self._sales()
         for place, strategy in enumerate(strategies):
-            parts = [_rows_of(each, each.x, place) for each in self._assets]
-            rows = np.concatenate(parts + [sales[..., place].T[:, None]] * self._rules.states_sales, axis=1)
+            parts = [each.x[..., each.owner == place] for each in self._assets]
+            rows = np.hstack(list(map(self._as_rows, parts + [sales[..., [place]]] * self._rules.states_sales)))
             strategy[:, : rows.shape[1]] = rows
         return np.concatenate(strategies, axis=None)
 
@@ -91,10 +92,11 @@ class OwnersWork(Work):
         parts = [each.linearise(charge[..., each.owner]) for each in self._assets]
         free, per_barrier, give = (sum(each[1:], each[0]) for each in zip(*parts, strict=True))
         # The sales move by dq = free − give·slope·(dq + dz).
-        give = give * self._rules.slope[:, None, None]
-        damping = dense_inverses((np.eye(HOURS) + give).reshape(-1, HOURS, HOURS)).reshape(give.shape)
+        give = give * self._slope[:, None, None]
+        identity = np.eye(self._hours)
+        damping = dense_inverses((identity + give).reshape(-1, *identity.shape)).reshape(give.shape)
         self._moves = [np.einsum("doij,jdo->ido", damping, each) for each in (free, per_barrier)]
-        self._responses = self._conduct * (damping - np.eye(HOURS))
+        self._responses = self._conduct * (damping - identity)
         return self._sums | {
             "seen": _total(sales),
             "move": _total(self._moves[0]),
@@ -154,14 +156,25 @@ class OwnersWork(Work):
         return np.sum([each.by_owner(each.sold(each.x)) for each in self._assets], axis=0)
 
     def _charge(self, sales: np.ndarray) -> np.ndarray:
-        total = _by_hour(self._told["point"])
-        return self._rules.slope.T[..., None] * (sales + self._conduct * total) - self._rules.intercept
+        total = self._by_hour(self._told["point"])
+        return self._slope.T[..., None] * (sales + self._conduct * total) - self._rules.intercept
 
     def _change(self, point: np.ndarray, barrier: float) -> np.ndarray:
         """Of the charges, in the Newton step that takes the total to this point."""
-        move = _by_hour(point - self._told["point"])
+        move = self._by_hour(point - self._told["point"])
         sales = self._moves[0] + barrier * self._moves[1] + np.einsum("doij,jd->ido", self._responses, move[..., 0])
-        return self._rules.slope.T[..., None] * (sales + self._conduct * move)
+        return self._slope.T[..., None] * (sales + self._conduct * move)
+
+    def _by_hour(self, point: np.ndarray) -> np.ndarray:
+        return point.reshape(-1, self._hours).T[..., None]
+
+    def _as_rows(self, values: np.ndarray) -> np.ndarray:
+        """By day, row of a strategy and hour."""
+        parts, count, days = len(values) // self._hours, values.shape[-1], self._rules.days
+        in_time = (
+            values.reshape(parts, self._hours, *values.shape[1:]).swapaxes(1, 2).reshape(parts, days, HOURS, count)
+        )
+        return in_time.transpose(1, 0, 3, 2).reshape(days, parts * count, HOURS)
 
 
 _KINDS: dict[str, type[Generators | Storage]] = {"units": Generators, "stores": Storage}
@@ -169,14 +182,3 @@ _KINDS: dict[str, type[Generators | Storage]] = {"units": Generators, "stores": 
 
 def _total(sales: np.ndarray) -> np.ndarray:
     return sales.sum(axis=2).T.ravel()
-
-
-def _by_hour(point: np.ndarray) -> np.ndarray:
-    return point.reshape(-1, HOURS).T[..., None]
-
-
-def _rows_of(assets: Assets, values: np.ndarray, owner: int) -> np.ndarray:
-    """One owner's, by day, row of its strategy and hour."""
-    own = values[..., assets.owner == owner]
-    by_part = own.reshape(len(own) // HOURS, HOURS, *own.shape[1:])
-    return by_part.transpose(2, 0, 3, 1).reshape(own.shape[1], -1, HOURS)
