@@ -8,6 +8,7 @@ BENCHMARKS = [
     "what_if",
     "rounds",
     "peer",
+    "forms",
     "market",
     "features",
     "sweeps",

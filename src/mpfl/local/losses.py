@@ -9,7 +9,7 @@ from scipy import sparse
 
 from mpfl.local.hosted import Hosted
 from mpfl.local.owners import Owners
-from mpfl.local.sketch import Sketch
+from mpfl.local.sketch import on_whole_tables
 from mpfl.oracles.jax.kinks import Smoothing
 from mpfl.oracles.jax.second_order import SecondOrder, Smoothed, rows_read
 from mpfl.oracles.sparsity import assemble
@@ -23,6 +23,7 @@ class _Placed(NamedTuple):
 
     oracle: SecondOrder
     samples: int
+    """Of all members together."""
     players: np.ndarray
     own: np.ndarray
     others: np.ndarray
@@ -44,14 +45,13 @@ class Losses:
         """Per-sample gradients so far. A product with a Hessian counts as one, unless that is constant."""
         self._groups: list[_Placed] = []
         first, starts, others_starts = 0, self.owners.starts, others_owners.starts
-        for given, players in zip(hosted.groups, hosted.grouping.places, strict=True):
-            sketch = Sketch.of(given, hosted.private_seed, purpose, draws or _DRAWS)
-            group = sketch.whole
+        for group, parts, samples in on_whole_tables(hosted.groups, hosted.private_seed, purpose, draws or _DRAWS):
+            players = np.concatenate([hosted.grouping.places[part] for part in parts])
             oracle = SecondOrder(group, int(others_owners.counts[players[0]]))
             own = starts[players, None] + np.arange(group.shape.size)
             others = others_starts[players, None] + np.arange(others_owners.counts[players[0]])
             pieces = first + np.arange(len(group) * oracle.kink_sizes.sum()).reshape(len(group), -1)
-            self._groups.append(_Placed(oracle, sketch.samples, players, own, others, pieces))
+            self._groups.append(_Placed(oracle, samples, players, own, others, pieces))
             first += pieces.size
         placed = self._groups
         self.kinks = Owners.of(np.concatenate([np.tile(each.oracle.kink_sizes, len(each.players)) for each in placed]))
@@ -110,7 +110,7 @@ class Losses:
 
     def _count(self, placed: _Placed, passes: int) -> None:
         placed.oracle.group.raise_failure()
-        self.oracle_calls += passes * len(placed.players) * placed.samples
+        self.oracle_calls += passes * placed.samples
 
     def _by_player(self, trait: Callable[[SecondOrder], bool]) -> np.ndarray:
         marks = np.zeros(self.owners.players, bool)

@@ -1,6 +1,7 @@
 """Large tables and samplers, made cheap enough for a local solver to go over many times."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import jax
@@ -8,11 +9,15 @@ import numpy as np
 
 from mpfl import randomness
 from mpfl.arrays import Array
+from mpfl.game.partition import classify
 from mpfl.oracles.jax.derivatives import SAMPLE
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.program import Shared
+from mpfl.oracles.jax.stacking import form_of, joined
 
 _SKETCH_ROWS = 4096
+_CHEAP_VALUES = 2**18
+"""Going over so many rows × variables in every round costs less than compiling once."""
 _MOST_DRAWN_VALUES = 2**25
 
 
@@ -30,7 +35,8 @@ class Sketch:
     samples: int
 
     @staticmethod
-    def of(group: Group, seed: np.uint64, purpose: randomness.Purpose, draws: int) -> "Sketch":
+    def of(group: Group, seed: np.uint64, purpose: randomness.Purpose, draws: int, least: int = 0) -> "Sketch":
+        """A table that is not large is padded to at `least` so many rows."""
         group, index = on_a_table(group, seed, purpose, draws), np.asarray(group.index)
         if group.mean_sample is not None or not group.table:
             # Without the table, players who differ only in its length share their compiled code.
@@ -41,8 +47,8 @@ class Sketch:
             chosen = randomness.integers(randomness.derive(seed, purpose, index, 2), (rows,), group.samples)
             return Sketch(group, _with_rows(group, chosen), index, group.samples)
         # So do those whose tables are padded to the same power of two, with rows of no weight.
-        places = np.arange(1 << (group.samples - 1).bit_length())
-        weights = Shared(jax.device_put((places < group.samples) / group.samples))
+        places = np.arange(1 << (max(group.samples, least) - 1).bit_length())
+        weights = jax.device_put(np.tile((places < group.samples) / group.samples, (len(group), 1)))
         whole = replace(_with_rows(group, places % group.samples), row_weights=weights)
         return Sketch(whole, whole, index, group.samples)
 
@@ -62,6 +68,25 @@ class Sketch:
             return 0.0, 0
         whole, part = (group.evaluate(x, others)[1] for group in (self.whole, self.part))
         return whole - part, len(x) * (self.samples + self.part.samples)
+
+
+def on_whole_tables(
+    groups: list[Group], seed: np.uint64, purpose: randomness.Purpose, draws: int
+) -> Iterator[tuple[Group, list[int], int]]:
+    """Groups that differ only in the length of their tables are joined, so that one call serves them all.
+
+    Yields each joined group, the places of its parts among `groups`, and the samples of all its members.
+    """
+    sketches: dict[int, Sketch] = {}
+    for places in classify([each.loss.program for each in groups]).values():
+        alike = [groups[place] for place in places]
+        cheap = _CHEAP_VALUES // (sum(map(len, alike)) * alike[0].shape.size)
+        least = min(max(each.samples for each in alike), cheap)
+        sketches |= {place: Sketch.of(groups[place], seed, purpose, draws, least) for place in places}
+    wholes = [sketches[place].whole for place in range(len(groups))]
+    for places in classify(list(map(form_of, wholes))).values():
+        samples = sum(len(groups[place]) * sketches[place].samples for place in places)
+        yield joined([wholes[place] for place in places]), places, samples
 
 
 def on_a_table(group: Group, seed: np.uint64, purpose: randomness.Purpose, draws: int) -> Group:

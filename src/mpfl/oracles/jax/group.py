@@ -15,7 +15,7 @@ from mpfl.oracles.jax.derivatives import gradient_of, is_poolable, is_twice_diff
 from mpfl.oracles.jax.hosted import Hosted
 from mpfl.oracles.jax.kernels import kernel
 from mpfl.oracles.jax.objective import Objective
-from mpfl.oracles.jax.program import Plain, Program, Routine, Shared, unwrap
+from mpfl.oracles.jax.program import Plain, Program, Routine, Shared, is_shared, unwrap
 
 
 @jax.tree_util.register_dataclass
@@ -85,19 +85,19 @@ class Group:
     def map(self, function: Callable[..., PyTree], *rows: PyTree) -> PyTree:
         """Apply `function(member, *row)` to each member. Call it only while tracing, and differentiate inside it."""
         structure: Any
-        leaves, structure = jax.tree.flatten(self, is_leaf=_is_shared)
+        leaves, structure = jax.tree.flatten(self, is_leaf=is_shared)
 
         def apply(own_leaves: list[Array], *row: PyTree) -> PyTree:
             own = iter(own_leaves)
             return function(
-                structure.unflatten(unwrap(leaf) if _is_shared(leaf) else next(own) for leaf in leaves), *row
+                structure.unflatten(unwrap(leaf) if is_shared(leaf) else next(own) for leaf in leaves), *row
             )
 
         def apply_to_all(*stacks: PyTree) -> PyTree:
             return jax.vmap(apply)(*stacks) if self.vectorises else jax.lax.map(lambda row: apply(*row), stacks)
 
         calls_back = any(program.calls_back for program in self._programs())
-        stacked = [leaf for leaf in leaves if not _is_shared(leaf)]
+        stacked = [leaf for leaf in leaves if not is_shared(leaf)]
         return (keeping_64_bits(apply_to_all) if calls_back else apply_to_all)(stacked, *rows)
 
     def draw(self, keys: Array) -> list[Array]:
@@ -133,10 +133,6 @@ def _second_derivatives(group: Group, x: Array, others: Array) -> tuple[Array, A
         return jax.jacfwd(lambda x, others: Objective(member, others).gradient(x), (0, 1))(x, others)
 
     return group.map(jacobians, x, others)
-
-
-def _is_shared(node: Any) -> bool:
-    return isinstance(node, Shared)
 
 
 def _mean_over_samples(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ import jax
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _MOST_VALUES_OF_SMALL_WORK = 2**15
-_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 if jax.__version_info__ < (0, 11):  # later versions no longer have the older emitters, which start sooner
     _QUICKLY["xla_cpu_use_fusion_emitters"] = False
 

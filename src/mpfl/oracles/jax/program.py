@@ -190,6 +190,10 @@ class Shared:
     array: Array
 
 
+def is_shared(node: Any) -> bool:
+    return isinstance(node, Shared)
+
+
 def unwrap(value: Any) -> Array:
     if isinstance(value, Literal):
         return np.asarray(value)

@@ -1,6 +1,6 @@
 """Sorting players into groups of the same form."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from mpfl.game.roster import Roster
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.intake import Intake
 from mpfl.oracles.jax.population import stack_population
-from mpfl.oracles.jax.program import Baked, Literal, Shared
+from mpfl.oracles.jax.program import Baked, Literal, Shared, is_shared
 
 
 def build_groups(roster: Roster, indices: Sequence[int], players: Sequence[Player]) -> tuple[list[Group], Partition]:
@@ -68,11 +68,33 @@ def _stack_leaf(column: tuple[Any, ...]) -> Any:
         return Baked(first.value, first.dtype)
     if len(column) > 1 and np.ndim(first) > 0 and all(leaf is first for leaf in column):
         return Shared(first)
-    if isinstance(first, jax.Array):  # which may be a random key, that NumPy cannot hold
-        return jax.numpy.stack(column) if jax.dtypes.issubdtype(first.dtype, jax.dtypes.prng_key) else np.array(column)
+    if isinstance(first, jax.Array):
+        return jax.numpy.stack(column) if _is_key(first) else np.array(column)
     if len(column) == 1:
         return np.asarray(first)[None]
     return np.array([np.asarray(leaf) for leaf in column] if isinstance(first, Literal) else column)
+
+
+def form_of(group: Group) -> Hashable:
+    """Equal for groups that can be `joined`."""
+    leaves, structure = jax.tree.flatten(group, is_leaf=is_shared)
+    return structure, *(id(leaf.array) if is_shared(leaf) else (leaf.shape[1:], leaf.dtype) for leaf in leaves)
+
+
+def joined(groups: Sequence[Group]) -> Group:
+    """The members of these groups, in order."""
+
+    def join(first: Any, *others: Any) -> Any:
+        if is_shared(first) or not others:
+            return first
+        return (jax.numpy if _is_key(first) else np).concatenate([first, *others])
+
+    return jax.device_put(jax.tree.map(join, *groups, is_leaf=is_shared))
+
+
+def _is_key(leaf: Any) -> bool:
+    """Whether it is a random key, which NumPy cannot hold."""
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def members_of(places: np.ndarray | None, group: Group, *rows: PyTree) -> tuple[Any, ...]:
@@ -82,4 +104,4 @@ def members_of(places: np.ndarray | None, group: Group, *rows: PyTree) -> tuple[
         return leaf if isinstance(leaf, Shared) else leaf[places]
 
     whole = group, *rows
-    return whole if places is None else jax.tree.map(take, whole, is_leaf=lambda node: isinstance(node, Shared))
+    return whole if places is None else jax.tree.map(take, whole, is_leaf=is_shared)
