@@ -41,7 +41,9 @@ def compile_with(function: Callable[..., Any], *fixed: PyTree) -> Callable[..., 
     Equal structures share one compilation, and a call does not pay for flattening them again.
     """
     leaves, structure = jax.tree.flatten(fixed)
-    arrays = jax.device_put([leaf for leaf in leaves if eqx.is_array(leaf)])
+    given = [leaf for leaf in leaves if eqx.is_array(leaf)]
+    moved = iter(jax.device_put([leaf for leaf in given if not isinstance(leaf, jax.Array)]))  # each has its cost
+    arrays = [leaf if isinstance(leaf, jax.Array) else next(moved) for leaf in given]
     statics = tuple(_ARRAY if eqx.is_array(leaf) else leaf for leaf in leaves)
     return partial(_jitted(function, structure, statics), arrays)
 

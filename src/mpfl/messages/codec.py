@@ -1,6 +1,7 @@
 """The method's compressors, for `Compressed` messages."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,8 +27,20 @@ class Codec(Part):
         return (self.everyone if everyone else self.own).decode(messages, self.seed, self.first_round + round)
 
 
+_LATEST: WeakKeyDictionary[Roster, tuple[Compressor, Channel]] = WeakKeyDictionary()
+"""For all the players of a roster. A run asks for it five times, and so does each run of a sweep."""
+
+
 def channel_of(roster: Roster, compressors: Compressor | Sequence[Compressor], players: np.ndarray) -> Channel:
     """For vectors as long as these players' strategies. `compressors` is one for all, or one for each of the roster."""
+    if not (isinstance(compressors, Compressor) and len(players) == len(roster)):
+        return _channel(roster, compressors, players)
+    if (latest := _LATEST.get(roster)) is None or latest[0] is not compressors:
+        latest = _LATEST[roster] = compressors, _channel(roster, compressors, players)
+    return latest[1]
+
+
+def _channel(roster: Roster, compressors: Compressor | Sequence[Compressor], players: np.ndarray) -> Channel:
     own = compressors if isinstance(compressors, Compressor) else [compressors[index] for index in players]
     channel = Channel.of(players, roster.sizes[players], own)
     cohorts = zip(channel.compressors, channel.partition.places, channel.partition.widths, strict=True)

@@ -94,8 +94,8 @@ def _fault(table: Table, stamps: Stamps, rows: np.ndarray, filled: np.ndarray) -
         return filled[-1], "has hour 24, but this table's hours run from 0 to 23"
     usual = int(np.sort(gaps)[len(gaps) // 2]) if len(gaps) else HOUR
     step = HOUR if HOUR % usual else usual
-    missing = np.setdiff1d(np.arange(first, DAY // step + first) * step, seconds, assume_unique=True)
-    if not len(missing):
+    expected = np.arange(first, DAY // step + first) * step
+    if np.array_equal(expected, seconds) or not len(missing := np.setdiff1d(expected, seconds, assume_unique=True)):
         return None
     at = min(int(np.searchsorted(stamps.seconds[rows], missing[0])), len(rows) - 1)
     return rows[at], f"lacks {some([named(second) for second in missing.tolist()], 4)}"

@@ -91,8 +91,9 @@ def _day_labels(table: Table, column: str) -> list[str]:
         return [re.sub(r"[ T]00:00(:00)?$", "", text) for text in table.texts("date")]
     if "day" not in table:
         return [""] * len(table)
-    parts = [table.texts(name) for name in ("year", "month", "day") if name in table]
-    return [re.sub(r"[ T]00:00(:00)?$", "", "-".join(day)) for day in zip(*parts, strict=True)]
+    days = list(zip(*(table.texts(name) for name in ("year", "month", "day") if name in table), strict=True))
+    labels = {day: re.sub(r"[ T]00:00(:00)?$", "", "-".join(day)) for day in set(days)}
+    return [labels[day] for day in days]
 
 
 def _starts(table: Table, column: str, texts: list[str]) -> np.ndarray:

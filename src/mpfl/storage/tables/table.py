@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NoReturn
 
 import numpy as np
@@ -92,7 +93,7 @@ class Table:
 
     def texts(self, column: str) -> list[str]:
         """The column as text, with no empty cell."""
-        texts = [as_text(cell) for cell in self.cells(column)]
+        texts = list(map(lru_cache(maxsize=None, typed=True)(as_text), self.cells(column)))  # most are repeated
         self.require(column, np.array([bool(text) for text in texts]), "is empty.")
         return texts
 
