@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import mpfl
+from mpfl.storage.results import to_json
 from tests.training import games
 from tests.training.games import client, samples
 
@@ -95,6 +96,7 @@ def test_batch_normalisation_dropout_and_a_private_head_through_a_checkpoint(tmp
     assert torch.equal(torch.get_rng_state(), generator)
     mpfl.save_result(whole, tmp_path / "out")
     assert torch.equal(flat(mpfl.load_result(tmp_path / "out", like=game).x), flat(whole.x))
+    assert to_json(whole.x[0])["0.bias"] == whole.x[0][0].bias.tolist()  # as `mpfl solve --json` prints it
 
 
 def test_an_exception_in_a_dataset_keeps_the_result_so_far():

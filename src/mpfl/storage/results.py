@@ -148,7 +148,7 @@ def to_json(value: Any) -> Any:
     if hasattr(value, "iloc"):  # as an array, a table of pandas would lose its labels
         return to_json(value.to_dict())
     if is_numeric(value):
-        array = np.asarray(value)
+        array = to_host(value) if hasattr(value, "detach") else np.asarray(value)
         return array.tolist() if array.dtype.kind == "f" and np.isfinite(array).all() else to_json(array.tolist())
     if isinstance(value, Mapping):
         return {str(key): to_json(item) for key, item in value.items()}
