@@ -183,22 +183,25 @@ class CompiledSite(Site):
 
 
 class CompiledEngine(Engine):
-    """Runs many rounds in one compiled loop, returning often enough for a progress bar and for Ctrl-C."""
+    """Runs many rounds in one compiled loop, returning often enough for a progress bar and for Ctrl-C.
 
-    def __init__(self, server: Server, site: CompiledSite, chunk_size: int | None = None) -> None:
+    Without a `chunk_size` it finds one as it runs, beginning with `first_chunk`.
+    """
+
+    def __init__(self, server: Server, site: CompiledSite, chunk_size: int | None = None, first_chunk: int = 1) -> None:
         super().__init__(server, site)
         self._site = site
         self._adaptive = chunk_size is None
-        self._chunk_size = min(chunk_size or 1, _LONGEST_CHUNK)
+        self.chunk_size = min(chunk_size or first_chunk, _LONGEST_CHUNK)
 
     def advance(self, round: int, most: int) -> Rows:
         server, relay, began = self.server, cast(Relay, self.server.strategy), time.perf_counter()
-        most, reference = int(min(most, self._chunk_size, relay.horizon(server.state))), server.opening.reference
+        most, reference = int(min(most, self.chunk_size, relay.horizon(server.state))), server.opening.reference
         replica, calls, (residual, distance) = self._site.run_rounds(server.state.replica, reference, round, most)
         count = len(residual)
         server.state = relay.advanced(server.state, replica, count)
         if self._adaptive:
-            self._chunk_size = int(np.clip(count * _CHUNK_SECONDS / (time.perf_counter() - began), 1, _LONGEST_CHUNK))
+            self.chunk_size = int(np.clip(count * _CHUNK_SECONDS / (time.perf_counter() - began), 1, _LONGEST_CHUNK))
         each = zip(("bits_up", "bits_down", "oracle_calls"), (*relay.bits(server.roster), calls), strict=True)
         rows = {name: np.full(count, value) for name, value in each} | {"residual": residual}
         return rows if reference is None else rows | {"squared_distance": distance}

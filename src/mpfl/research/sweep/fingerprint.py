@@ -5,6 +5,7 @@ named after the program that one of its rounds is lowered to, every array that g
 """
 
 import json
+from functools import cache
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -38,7 +39,7 @@ def fingerprints(terms: Terms, settings: list[Setting]) -> list[str | None]:
         return [None] * len(settings)  # no round of the paper's shows all of such a game
     assert terms.reference is not None
     common = _digest(
-        [version("mpfl"), jax.__version__, repr((terms.max_rounds, terms.max_bits, terms.thin)), *_solver_source()],
+        [version("mpfl"), jax.__version__, repr((terms.max_rounds, terms.max_bits, terms.thin)), _solver_source()],
         [game.roster.ravel(terms.reference, "the reference"), _shared_constraints(game)],
     )
     programs: dict[tuple[str, int | None, bool], str | None] = {}
@@ -82,11 +83,12 @@ def _built_in(part: Any) -> bool:
     return not callable(part)
 
 
-def _solver_source() -> list[str]:
+@cache
+def _solver_source() -> str:
     layers = (
         Path(__file__).parents[2] / layer for layer in ("game", "oracles", "local", "messages", "server", "rounds")
     )
-    return [file.read_text("utf-8") for layer in layers for file in sorted(layer.rglob("*.py"))]
+    return _digest([file.read_text("utf-8") for layer in layers for file in sorted(layer.rglob("*.py"))], [])
 
 
 def _shared_constraints(game: Game) -> list[np.ndarray]:

@@ -20,6 +20,8 @@ class Rerunner(Runner):
     """
 
     _prepared: tuple[Method, CompiledSite] | None = None
+    _chunk_size = 1
+    """What the last such run had found."""
 
     def run(self, game: Game, job: Job) -> Result:
         method, prepared = job.method, self._prepared
@@ -30,4 +32,9 @@ class Rerunner(Runner):
             everyone = range(len(game.players))
             site = CompiledSite(job.roster, method, everyone, game.players, public_seed=0, private_seed=0)
             prepared = self._prepared = form, site
-        return job.drive(CompiledEngine(job.server(), prepared[1].reseeded(method, job.seed)), "local")
+            self._chunk_size = 1
+        engine = CompiledEngine(job.server(), prepared[1].reseeded(method, job.seed), first_chunk=self._chunk_size)
+        result = job.drive(engine, "local")
+        if self._prepared is prepared:  # or another thread has turned to other work
+            self._chunk_size = engine.chunk_size
+        return result
