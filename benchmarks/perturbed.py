@@ -65,6 +65,8 @@ class Difference(NamedTuple):
     """Its distance from the extrapolation at the step before."""
     bend: float
     """By how much the slopes on the two sides differ, less what curvature explains."""
+    size: float
+    """What errors are relative to: the slope's norm, but at least 1e-4 of the equilibrium's."""
 
 
 def differences(build, direction):
@@ -91,7 +93,8 @@ def differences(build, direction):
         bends.append((above - 2 * here + below) / step)
         if len(slopes) > 2:
             last, slope = ((16 * short - long) / 15 for long, short in pairwise(slopes[-3:]))
-            found.append(Difference(slope, np.linalg.norm(slope - last), np.linalg.norm(4 * bends[-1] - bends[-2]) / 3))
-            if found[-1].uncertainty <= 1e-7 * np.linalg.norm(slope):
+            bend, size = np.linalg.norm(4 * bends[-1] - bends[-2]) / 3, max(map(np.linalg.norm, (slope, 1e-4 * here)))
+            found.append(Difference(slope, np.linalg.norm(slope - last), bend, size or 1.0))
+            if found[-1].uncertainty <= 1e-7 * size:
                 break
     return min(found, key=lambda each: each.uncertainty)

@@ -29,10 +29,9 @@ def compare(seed):
     with suppress(mpfl.NotDifferentiable):
         found = flat(jax.jvp(mpfl.equilibrium_of(build), (np.zeros(3),), (direction,))[1])
     try:
-        slope, uncertainty, bend = differences(build, direction)
+        slope, uncertainty, bend, size = differences(build, direction)
     except mpfl.InputError:  # a set is empty on one side
         return "refused" if found is None else np.inf
-    size = np.linalg.norm(slope) or 1.0
     if found is None:
         return "refused" if max(uncertainty, bend) > 1e-4 * size else "refused, though the differences settle"
     return np.linalg.norm(found - slope) / size
