@@ -14,6 +14,7 @@ from mpfl.local.hosted import Hosted, Work
 from mpfl.local.separable.work import Action, SeparableWork
 from mpfl.messages.message import Announcement, Message, Summed, Values
 from mpfl.server.accuracy import yardstick
+from mpfl.server.newton.barrier import aim
 from mpfl.server.newton.prices import Prices, SharedRows
 from mpfl.server.newton.system import System
 from mpfl.server.strategy import ServerStrategy, Setting
@@ -104,8 +105,7 @@ class Separable(ServerStrategy):
         surplus = prices.price @ rows.jacobian - point[len(seen) :]
 
         gap = (received["gap"][0] + prices.products().sum()) / max(received["gap"][1] + len(prices.products()), 1)
-        centring = min(0.2, max(1e-3, (gap / state["gap"]) ** 2, (1 - steps) / 4)) if state["gap"] else 0.2
-        barrier, keep = gap * centring, centring / 20
+        barrier, _, keep = aim(gap, state["gap"], steps)
         affine = system.solve(free, surplus, 0.0)
         move = system.solve(free + barrier * outputs(received["per_barrier"]), surplus, barrier)
         price = prices.price + affine.prices.price
@@ -124,8 +124,7 @@ class Separable(ServerStrategy):
             state["least_error"] = min(state["error"], state["least_error"])
         if state["idle"] > _PATIENCE:
             return self._announce(state | {"is_lost": True}, Action.LEAVE, point)
-        shrinking = np.maximum(-move.prices.slack / prices.slack, -move.prices.price / prices.price)[prices.weight > 0]
-        state["prices"] = np.array(prices.moved(move.prices, (1 - keep) / shrinking.max(initial=1 - keep)))
+        state["prices"] = np.array(prices.moved(move.prices, prices.longest_step(move.prices, keep)))
         state, announcement = self._announce(state, Action.STEP, point + move.point)
         return state, announcement | {
             "affine": self._spelt(state, point + affine.point),

@@ -1,5 +1,6 @@
 """How far one round lowers the barrier."""
 
+import math
 from typing import NamedTuple
 
 _ENDING = 1000
@@ -14,7 +15,7 @@ class Aim(NamedTuple):
     """The share of a slack or a dual that a step leaves at least."""
 
 
-def aim(gap: float, last_gap: float, steps: float, remaining: float) -> Aim:
+def aim(gap: float, last_gap: float, steps: float, remaining: float = math.inf) -> Aim:
     """The faster the gap fell and the longer the steps were, the lower the barrier.
 
     Args:
