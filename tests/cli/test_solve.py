@@ -51,6 +51,13 @@ def test_the_readable_summary_shows_names_as_text(tmp_path):
     assert "Note: generators.csv: took 1 row above the header" in run.stderr
 
 
+@pytest.mark.parametrize(("width", "word"), [(80, "surplus"), (200, "consumer_surplus")])
+def test_a_heading_wraps_between_its_words(monkeypatch, width, word):
+    monkeypatch.setenv("COLUMNS", str(width))
+    mpfl("init cournot new")
+    assert word in mpfl("solve new/game.toml").stdout.partition("By day")[2].partition("─")[0].split()
+
+
 def test_a_spent_budget_exits_with_1_unless_no_tolerance_was_asked_for():
     run = mpfl("solve market.toml --max-rounds 2 --json")
     assert (run.exit_code, json.loads(run.stdout)["status"]) == (1, "budget_spent")

@@ -132,6 +132,9 @@ def _print_table(console: Console, part: Excerpt) -> None:
         table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
     for row in part.rows:
         table.add_row(*row)
+    if console.measure(table, options=console.options.update_width(2 * console.width)).maximum > console.width:
+        for column, heading in zip(table.columns, part.header, strict=True):
+            column.header = heading.replace("_", " ")  # to wrap between its words
     console.print(f"\n{printable(part.title)}", style="bold")
     console.print(table)
     if part.left_out:
