@@ -1,4 +1,4 @@
-"""The closed-form steps of a market with ramps or stores, against Clarabel and against the general Newton solver."""
+"""The closed-form steps of a market, against Clarabel and against the general Newton solver."""
 
 from dataclasses import replace
 
@@ -43,7 +43,7 @@ def test_the_result_is_that_of_the_general_solver(market):
     game = market_game(market)
     result, general = mpfl.solve(game), mpfl.solve(mpfl.Game(game.players, game.observe))
 
-    assert (result.settings["strategy"], general.settings["strategy"]) == ("closedform", "newton")
+    assert (result.settings["strategy"], general.settings["strategy"]) == ("market", "newton")
     assert mpfl.check_equilibrium(game, result).passed
     np.testing.assert_allclose(result.total, general.total, rtol=1e-7)
     for name, found, expected in zip(result.names, result.duals, general.duals, strict=True):
@@ -54,16 +54,46 @@ def test_the_result_is_that_of_the_general_solver(market):
         np.testing.assert_allclose(found, expected, atol=1e-6 * market.rules.intercept)
 
 
-def test_a_run_that_is_cut_short_keeps_to_the_limits_and_resumes_bit_for_bit(market, tmp_path):
+@pytest.mark.parametrize("seed", range(20, 24))
+def test_random_markets_under_a_cap_have_the_central_solvers_prices(seed):
+    market, days = random_market(seed)
+    rates = np.resize([0.9, 0.0, 0.4], len(market.units))
+    free = Schedule.of(market, mpfl.solve(market_game(market)).x).output
+    cap = ((free + market.least).sum(axis=2) @ rates).max() / 2
+    market = replace(
+        market, rules=replace(market.rules, emissions_cap=cap), units=replace(market.units, emissions=rates)
+    )
+    result = mpfl.solve(market_game(market))
+    exact = [solve_day(**day | {"units": day["units"] | {"emissions": rates}}, cap=cap) for day in days]
+
+    assert result.settings["strategy"] == "market"
+    tolerance = {"atol": 3e-6 * market.rules.intercept}
+    np.testing.assert_allclose(prices(market, result), [day["price"] for day in exact], **tolerance)
+    np.testing.assert_allclose(result.multipliers, [day["carbon_price"] for day in exact], **tolerance)
+
+
+@pytest.mark.parametrize("settings", [{"tol": 1e-2}, {"max_rounds": 6}, {"callback": lambda at: at.round == 3}])
+def test_a_rough_answer_keeps_to_the_limits(market, settings):
+    game = market_game(market)
+    for player, x in zip(game.players, mpfl.solve(game, throw=False, **settings).x, strict=True):
+        box, rows = player.constraint
+        assert ((x >= box.lower) & (x <= box.upper)).all()
+        assert min(map(np.min, rows.residual(x.ravel()))) > -1e-7 * np.abs(x).max()
+
+
+def test_nothing_is_sold_where_every_cost_is_above_what_consumers_would_pay():
+    market, _ = next(each for each in map(random_market, range(50)) if not len(each[0].stores))
+    dear = replace(market.units, cost=market.units.cost + 2 * market.rules.intercept, min_output=None)
+
+    assert not mpfl.solve(market_game(replace(market, units=dear))).total.any()
+
+
+def test_a_run_that_is_cut_short_resumes_bit_for_bit(market, tmp_path):
     game = market_game(market)
     short = mpfl.solve(game, max_rounds=6, throw=False, checkpoint=tmp_path)
 
     assert short.status == "budget_spent"
     assert not short.check.passed
-    for player, x in zip(game.players, short.x, strict=True):
-        box, rows = player.constraint
-        assert ((x >= box.lower) & (x <= box.upper)).all()
-        assert min(map(np.min, rows.residual(x.ravel()))) > -1e-7 * np.abs(x).max()
     for found, expected in zip(mpfl.solve(game, checkpoint=tmp_path).x, mpfl.solve(game).x, strict=True):
         np.testing.assert_array_equal(found, expected)
 
@@ -81,5 +111,5 @@ def test_owners_in_processes_of_their_own_take_the_same_steps(market):
     game = market_game(market)
     apart, together = mpfl.solve(game, runner="grpc"), mpfl.solve(game)
 
-    assert apart.settings["strategy"] == "closedform"
+    assert apart.settings["strategy"] == "market"
     np.testing.assert_allclose(apart.total, together.total, rtol=1e-7)

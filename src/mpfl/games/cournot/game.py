@@ -20,8 +20,8 @@ from mpfl.game.observation import Sum
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
 from mpfl.game.shared import OnTotal
-from mpfl.games.cournot.closed_form.strategy import ClosedFormMarket
-from mpfl.games.cournot.closed_form.work import Owner
+from mpfl.games.cournot.closed_form.strategy import MarketGame
+from mpfl.games.cournot.closed_form.work import Party
 from mpfl.games.cournot.market import Market, Rules
 from mpfl.games.cournot.units import Ownership
 from mpfl.storage.tables.hourly import HOURS
@@ -54,12 +54,12 @@ def consumers_loss(own: Any, others: Any, slope: Any, share: Any) -> Any:
     return (slope * (0.5 * (own**2 / share).sum(axis=-2) - others[..., 0, :] * own.sum(axis=-2))).sum()
 
 
-def market_game(market: Market, *, competitive: bool = False, padded: Mapping[str, int] | None = None) -> Game:
-    """The whole game. Strategies may be `padded` with rows of zeros, so that owners share their compiled code."""
-    rules, rows = market.rules, padded or rows_by_owner(market)
-    players = [owner(name, market.of(name), competitive, count) for name, count in rows.items()]
+def market_game(market: Market, *, competitive: bool = False) -> Game:
+    """The whole game."""
+    rules, rows = market.rules, rows_by_owner(market)
+    players = [owner(name, market.of(name), competitive) for name in rows]
     players += [consumers(rules)] if rules.network else []
-    kind = ClosedFormMarket if rules.has_closed_form else Game
+    kind = MarketGame if rules.has_closed_form else Game
     return kind(players, _observation(rules), _shared(rules, market.units, rows))
 
 
@@ -83,11 +83,11 @@ def _rows(rules: Rules, units: Ownership, stores: Mapping[str, int]) -> dict[str
     return {name: count + rules.states_sales for name, count in counts.items()}
 
 
-def owner(name: str, market: Market, competitive: bool = False, rows: int = 0) -> Player:
+def owner(name: str, market: Market, competitive: bool = False) -> Player:
     """The player that holds all of this market's units and stores."""
     rules, units, stores = market.rules, market.units, market.stores
     used = len(units) + len(STORE_ROWS) * len(stores)
-    rows = max(rows, used + rules.states_sales)
+    rows = used + rules.states_sales
 
     def column(*parts: np.ndarray) -> np.ndarray:
         joined = np.concatenate(parts)
@@ -119,7 +119,7 @@ def owner(name: str, market: Market, competitive: bool = False, rows: int = 0) -
     constraint = [bounds, _own_rows(market, (sign - sales).T)] if rules.states_sales or market.has_ramps else bounds
     slopes = rules.slopes[None] if rules.each_day else rules.slopes
     stated = owner_loss, rules.shaped(start), slopes, params, constraint, name, contribution
-    return Owner(*stated, market=market, is_competitive=competitive) if rules.has_closed_form else Player(*stated)
+    return Party(*stated, market=market, is_competitive=competitive)
 
 
 def consumers(rules: Rules) -> Player:
@@ -130,9 +130,8 @@ def consumers(rules: Rules) -> Player:
     start = rules.shaped(share * (0.5 * rules.intercept / rules.slope)[:, None])  # halfway along the demand line
     contribution = _product(np.vstack([0 * share.T, -rules.measured[:, loaded]]))
     slopes = rules.shaped(rules.slope)[None]
-    return Player(
-        consumers_loss, start, slopes, {"share": share}, Box(0.0, np.inf), CONSUMERS, contribution=contribution
-    )
+    stated = consumers_loss, start, slopes, {"share": share}, Box(0.0, np.inf), CONSUMERS, contribution
+    return Party(*stated, market=Market.public(rules), is_competitive=False)
 
 
 def _product(matrix: np.ndarray) -> Any:

@@ -39,8 +39,8 @@ class Rules:
 
     @property
     def has_closed_form(self) -> bool:
-        """Whether nothing but the price ties the owners."""
-        return self.network is None and self.emissions_cap is None
+        """Whether the shared rows are few enough for a dense matrix of each period's responses."""
+        return self.network is None or self.watched is not None
 
     @cached_property
     def lines(self) -> np.ndarray:
@@ -74,7 +74,7 @@ class Rules:
 
     @property
     def _by_bus(self) -> bool:
-        return self.network is not None and len(self.network.buses) < len(self.limits)
+        return self.network is not None and self.watched is None and len(self.network.buses) < len(self.limits)
 
     def shaped(self, by_day: np.ndarray) -> np.ndarray:
         """An array by scheduled day as the game has it: for the mean day, without that axis."""
@@ -123,6 +123,11 @@ class Market:
     def has_ramps(self) -> bool:
         """Whether any unit's ramp can bind."""
         return bool(self.is_ramp_limited.any())
+
+    @staticmethod
+    def public(rules: Rules) -> "Market":
+        """Without any owner."""
+        return Market(rules, Units.none(), Stores.none(), np.zeros((rules.days, 0, HOURS)))
 
     def reach(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the most that each unit can make, given its ramp and its limits in the day's other hours."""

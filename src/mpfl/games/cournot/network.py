@@ -35,6 +35,10 @@ class Network:
     """The numbers of the case's other buses."""
     notes: list[str] = field(default_factory=list)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Without the factors, which cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_factors"}
+
     @property
     def share(self) -> np.ndarray:
         """Each bus's share of the load."""

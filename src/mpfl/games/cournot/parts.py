@@ -14,15 +14,15 @@ from mpfl.storage.tables.hourly import HOURS
 
 
 def in_whole_game(result: Result, part: Market, market: Market) -> Result:
-    """From a result for `part`, which states `market` with padding and fewer lines."""
+    """From a result for `part`, which states `market` with fewer lines, and perhaps with a row for the sales."""
     rules, rows = market.rules, rows_by_owner(market)
 
-    def unpadded(strategies: list[np.ndarray]) -> list[np.ndarray]:
+    def trimmed(strategies: list[np.ndarray]) -> list[np.ndarray]:
         return [each[..., : rows.get(name), :] for name, each in zip(result.names, strategies, strict=True)]
 
-    x, check, duals, multipliers = unpadded(result.x), result.check, result.duals, result.multipliers
+    x, check, duals, multipliers = trimmed(result.x), result.check, result.duals, result.multipliers
     if check and check.deviations:
-        check = replace(check, deviations=unpadded(check.deviations))
+        check = replace(check, deviations=trimmed(check.deviations))
     if duals and part.rules.states_sales and not rules.states_sales:
         duals = [each.reshape(rules.days, -1)[:, :-HOURS].ravel() for each in duals]
     schedule = Schedule.of(market, x)

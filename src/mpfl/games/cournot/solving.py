@@ -18,12 +18,8 @@ from mpfl.runners.planning import conclude
 from mpfl.solving import solve
 from mpfl.storage.tables.hourly import HOURS
 
-BATCH_SIZE = 16_000
+BATCH_SIZE = 64_000
 """Variables in one game: enough to spread a solve's fixed cost, and few enough for the processor's cache."""
-_CLOSED_FORM_BATCHES = 4
-"""Steps in closed form are so cheap that they need this many times as many variables to spread that cost."""
-_COST_OF_A_SHAPE = 12_000
-"""Solving for so many more variables takes as long as compiling."""
 _ROUGH_ROUNDS = 10
 """Enough to see which lines are near their limits."""
 _NEAR_LIMIT = 0.85
@@ -57,7 +53,7 @@ def _screened(market: Market, competitive: bool, options: dict[str, Any]) -> tup
     peak, watched = market.on(market.rules.slope.min(axis=1).argmin(keepdims=True)), tuple[int, ...]()
     attempts: list[Result] = []
     while options.get("max_rounds") is None or options["max_rounds"] > _ROUGH_ROUNDS * (len(attempts) + 2):
-        rough = options | {"tol": None, "max_rounds": _ROUGH_ROUNDS}
+        rough = options | {"callback": lambda progress: progress.round >= _ROUGH_ROUNDS}
         attempts.append(_solve(peak, watched, competitive, rough))
         if attempts[-1].status is Status.INTERRUPTED:
             raise KeyboardInterrupt
@@ -87,9 +83,7 @@ def _solve_days(
 def _solve(market: Market, watched: tuple[int, ...], competitive: bool, options: dict[str, Any]) -> Result:
     rules = replace(market.rules, watched=watched, states_sales=market.rules.states_sales or market.has_ramps)
     part = replace(market, rules=rules)
-    padded = None if rules.has_closed_form else _common_rows(rows_by_owner(part), rules.days)
-    game = market_game(part, competitive=competitive, padded=padded)
-    return in_whole_game(solve(game, **options), part, market)
+    return in_whole_game(solve(market_game(part, competitive=competitive), **options), part, market)
 
 
 def _more_lines(market: Market, result: Result, watched: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
@@ -101,19 +95,9 @@ def _more_lines(market: Market, result: Result, watched: tuple[int, ...]) -> tup
     return int((loading > 1).sum()), tuple(sorted([*watched, *fullest[loading[fullest] > _NEAR_LIMIT].tolist()]))
 
 
-def _common_rows(rows: dict[str, int], days: int) -> dict[str, int]:
-    """Each shape of strategy is compiled once, so an owner takes a larger one's unless that costs more."""
-    shapes: list[int] = []
-    for smaller, count in reversed(list(enumerate(sorted(rows.values()), start=1))):
-        spared = (shapes[-1] - count) * smaller * days * HOURS if shapes else np.inf
-        shapes += [count] * (spared > _COST_OF_A_SHAPE)
-    return {name: min(shape for shape in shapes if shape >= count) for name, count in rows.items()}
-
-
 def _batches(market: Market) -> list[np.ndarray]:
-    """Runs of days, all of one length so that they share compiled code. The last is filled with its last day."""
+    """Runs of days, all of one length. The last is filled with its last day."""
     rules, size = market.rules, HOURS * sum(rows_by_owner(market).values())
-    most = BATCH_SIZE * (_CLOSED_FORM_BATCHES if rules.has_closed_form else 1)
-    count = rules.days if rules.network else -(-rules.days // max(most // size, 1))
+    count = rules.days if rules.network else -(-rules.days // max(BATCH_SIZE // size, 1))
     length = -(-rules.days // count)
     return [np.arange(first, first + length).clip(max=rules.days - 1) for first in range(0, rules.days, length)]

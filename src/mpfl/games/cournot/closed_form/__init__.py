@@ -1,1 +1,1 @@
-"""Newton steps in closed form for a market without shared constraints, with nothing to compile."""
+"""Newton steps in closed form for a market, with nothing to compile."""

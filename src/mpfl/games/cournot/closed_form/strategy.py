@@ -1,43 +1,68 @@
 """The server's half, and the game that asks for it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
 
 from mpfl.game.game import Game
-from mpfl.games.cournot.closed_form.work import Owner, OwnersWork
+from mpfl.game.roster import Roster
+from mpfl.games.cournot.closed_form.work import PartiesWork, Party
 from mpfl.local.hosted import Hosted, Work
-from mpfl.messages.message import Values
+from mpfl.server.closed_form import ClosedForm
 from mpfl.server.newton.strategy import Newton
-from mpfl.server.separable import Separable
 from mpfl.storage.tables.hourly import HOURS
 
 
 @dataclass(frozen=True)
-class ClosedForm(Separable):
-    """Nothing ties one period of so many `hours` to another, so the owners' response is a matrix for each."""
+class Market(ClosedForm):
+    """The parties send sums by period, *channel* and hour, and a matrix of their responses for each period.
 
+    The channels are the sales, the emissions if they are capped, and the network's rows.
+    """
+
+    days: int
     hours: int
+    """Of a period."""
+    is_capped: bool
+    rows: int
 
     def work(self, hosted: Hosted) -> Work:
-        return OwnersWork(hosted, self.hours)
+        return PartiesWork(hosted, self.hours)
 
-    def _response_shape(self, size: int) -> tuple[int, ...]:
-        return size // self.hours, self.hours, self.hours
+    def shapes(self, roster: Roster) -> tuple[int, tuple[int, ...]]:
+        periods, side = self.days * HOURS // self.hours, (1 + self.is_capped + self.rows) * self.hours
+        return periods * side, (periods, side, side)
 
-    def _response(self, state: Values, responses: np.ndarray) -> sparse.csr_array:
-        periods = np.arange(len(responses) + 1)
-        return sparse.bsr_array((responses, periods[:-1], periods)).tocsr()
+    @cached_property
+    def reading(self) -> sparse.csr_array:
+        """To each hour's sales, each day's emissions, and the network's rows by day, row and hour."""
+        hours = self.days * HOURS
+        parts = [
+            np.arange(hours).reshape(self.days, 1, HOURS),
+            hours + np.arange(self.days).repeat(HOURS * self.is_capped).reshape(self.days, -1, HOURS),
+            hours + self.days * self.is_capped + np.arange(hours * self.rows).reshape(self.days, -1, HOURS),
+        ]
+        places = np.hstack(parts).reshape(self.days, -1, HOURS // self.hours, self.hours).swapaxes(1, 2).ravel()
+        return sparse.csr_array((np.ones(len(places)), (places, np.arange(len(places)))))
+
+    def response(self, sent: np.ndarray) -> sparse.csr_array:
+        periods = np.arange(len(sent) + 1)
+        return self.reading @ sparse.bsr_array((sent, periods[:-1], periods)).tocsr() @ self.reading.T
+
+    def spelt(self, point: np.ndarray) -> np.ndarray:
+        return point @ self.reading
 
 
-class ClosedFormMarket(Game):
-    """A game of `Owner`s without shared constraints."""
+class MarketGame(Game):
+    """A game of `Party` players."""
 
     def specialised(self, method: Any) -> Any:
         if type(method.server) is not Newton or method.transforms:
             return method
-        markets = (cast(Owner, each).market for each in self.players)
-        are_tied = any(each.has_ramps or len(each.stores) for each in markets)
-        return replace(method, server=ClosedForm(method.server, HOURS if are_tied else 1))
+        markets = [cast(Party, each).market for each in self.players]
+        rules, hours = markets[0].rules, HOURS if any(each.has_ramps or len(each.stores) for each in markets) else 1
+        server = Market(method.server, rules.days, hours, rules.emissions_cap is not None, len(rules.limits))
+        return replace(method, server=server)

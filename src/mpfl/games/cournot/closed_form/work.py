@@ -1,6 +1,7 @@
-"""The owners' rounds. An owner's assets are tied only by its sales q, on which its charge is slope·(q + z) − intercept.
+"""The parties' rounds.
 
-z is the total of all owners, and is left out by one who takes the price as given.
+An owner's assets are tied only by its sales q. The charge on each is slope·(q + z) − intercept, plus the prices of what
+it adds to the shared constraints. z is the total of all owners, and is left out by one who takes the price as given.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,9 @@ from typing import cast
 import numpy as np
 
 from mpfl.game.player import Player
-from mpfl.games.cournot.closed_form.assets import Assets, Generators, Storage
+from mpfl.games.cournot.closed_form.assets import Assets
+from mpfl.games.cournot.closed_form.storage import Storage
+from mpfl.games.cournot.closed_form.units import consumption, generation
 from mpfl.games.cournot.market import Market
 from mpfl.local.check import Check, allowed_distance
 from mpfl.local.coupling import Coupling
@@ -23,28 +26,31 @@ from mpfl.messages.message import Values
 from mpfl.rounds.snapshot import nest, part
 from mpfl.storage.tables.hourly import HOURS
 
+_FEASIBLE = 1e-9
+"""By how much a strategy may miss its rows, relative to the most that an hour could sell."""
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Owner(Player):
-    """A player that keeps the tables from which it was made."""
+class Party(Player):
+    """A player that keeps the tables from which it was made. With neither units nor stores, it is the consumers."""
 
     market: Market
     is_competitive: bool
 
 
-class OwnersWork(Work):
-    """The players' half of `ClosedForm`. Sales and charges are by hour, period and owner."""
+class PartiesWork(Work):
+    """The players' half of the strategy `Market`. Sales are by hour, period and party."""
 
     def __init__(self, hosted: Hosted, hours: int) -> None:
-        owners = cast(Sequence[Owner], hosted.players)
-        self._hosted, self._markets = hosted, [each.market for each in owners]
-        self._rules, self._conduct = self._markets[0].rules, float(not owners[0].is_competitive)
-        self._hours, self._slope = hours, self._rules.slope.reshape(-1, hours)
-        counts = {kind: sum(len(getattr(each, name)) for each in self._markets) for name, kind in _KINDS.items()}
+        parties = cast(Sequence[Party], hosted.players)
+        self._hosted, self._markets = hosted, [each.market for each in parties]
+        self._rules, self._conduct = self._markets[0].rules, float(not parties[0].is_competitive)
+        self._hours, self._slope = hours, self._rules.slope.reshape(-1, hours).T[..., None]
         with np.errstate(all="ignore"):
-            self._assets: list[Assets] = [kind(self._markets, hours) for kind, count in counts.items() if count]
+            stores = Storage(self._markets) if any(len(each.stores) for each in self._markets) else None
+            kinds = generation(self._markets, hours), stores, consumption(self._markets, hours)
+            self._assets: list[Assets] = [each for each in kinds if each is not None]
         self._has_left = not all(each.has_room for each in self._assets)
-        self._is_finished = False
         self._told: Values = {}
         self._sums: Values = {}
 
@@ -52,133 +58,147 @@ class OwnersWork(Work):
     def x(self) -> np.ndarray:  # type: ignore[override]
         if self._has_left:
             return self._hosted.start
-        sizes, days = self._hosted.roster.sizes[self._hosted.indices], self._rules.days
-        strategies, sales = [np.zeros((days, size // (days * HOURS), HOURS)) for size in sizes], self._sales()
-        for place, strategy in enumerate(strategies):
+        strategies, sales = [], self._sales()
+        for place in range(len(self._markets)):
             parts = [each.x[..., each.owner == place] for each in self._assets]
-            rows = np.hstack(list(map(self._as_rows, parts + [sales[..., [place]]] * self._rules.states_sales)))
-            strategy[:, : rows.shape[1]] = rows
+            parts += [sales[..., [place]]] * self._states_sales(place)
+            strategies.append(np.hstack(list(map(self._as_rows, parts))))
         return np.concatenate(strategies, axis=None)
 
     def opening(self) -> Values:
-        return {"unfit": int(self._has_left), "seen": np.nan_to_num(_total(self._sales()))}
+        return {"unfit": int(self._has_left), "seen": np.nan_to_num(self._seen())}
 
     @np.errstate(all="ignore")
     def commit(self, announcement: Values) -> None:
+        assets = self._assets
         match Action(int(announcement["action"])):
             case Action.START:
-                demand = (self._rules.intercept / self._rules.slope).ravel() * self._share
-                self._sums = {"reach": demand, "energy": self._rules.intercept * demand.sum()}
+                reach = sum(each.size @ np.abs(each.loads.T) for each in assets)
+                self._sums = {"reach": _flat(reach), "energy": sum(each.energy for each in assets)}
             case Action.STEP:
-                change, (barrier, keep) = self._change(announcement["affine"], 0.0), announcement["numbers"]
-                squares = sum(each.squares(change[..., each.owner]) for each in self._assets)
-                change = self._change(announcement["point"], barrier)
-                steps = [each.step(change[..., each.owner], barrier, keep) for each in self._assets]
+                squares = sum(map(Assets.squares, assets, self._changes(announcement["affine"], 0.0)))
+                barrier, keep = announcement["numbers"]
+                changes = self._changes(announcement["point"], barrier)
+                steps = [each.step(change, barrier, keep) for each, change in zip(assets, changes, strict=True)]
                 self._sums = {"progress": np.append(np.hstack(steps).mean() * len(self._markets), squares)}
             case Action.FINISH:
-                change, self._is_finished = self._change(announcement["point"], 0.0), True
-                for each in self._assets:
-                    each.finish(change[..., each.owner])
+                for each, change in zip(assets, self._changes(announcement["point"], 0.0), strict=True):
+                    each.finish(change)
             case Action.LEAVE:
                 self._has_left = True
         self._told = announcement
 
     @np.errstate(all="ignore")
     def propose(self, round: int) -> Values:
-        self.oracle_calls, sales = len(self._markets), self._sales()
+        assets, self.oracle_calls = self._assets, len(self._markets)
         if self._told["action"] > Action.STEP:
-            return {"seen": _total(sales), "size": sum(np.vdot(each.x, each.x) for each in self._assets)}
-        charge = self._charge(sales)
-        parts = [each.linearise(charge[..., each.owner]) for each in self._assets]
-        free, per_barrier, give = (sum(each[1:], each[0]) for each in zip(*parts, strict=True))
-        # The sales move by dq = free − give·slope·(dq + dz).
-        give = give * self._slope[:, None, None]
-        identity = np.eye(self._hours)
-        damping = dense_inverses((identity + give).reshape(-1, *identity.shape)).reshape(give.shape)
-        self._moves = [np.einsum("doij,jdo->ido", damping, each) for each in (free, per_barrier)]
-        self._responses = self._conduct * (damping - identity)
+            return {"seen": self._seen(), "size": sum(np.vdot(each.x, each.x) for each in assets)}
+        free, per_barrier = zip(*map(Assets.linearise, assets, self._charges()), strict=True)
+        direct, through = (sum(each) for each in zip(*(each.give(self._conduct) for each in assets), strict=True))
+        (periods, parties, side, hours), slope = through.shape, self._slope[..., 0].T[:, None, None]
+        # With w the move of the point, dq = free − through·(w, and slope·dq on the sales).
+        by_sales = through * slope
+        damping = dense_inverses((np.eye(hours) + by_sales[:, :, :hours]).reshape(-1, hours, hours))
+        damping = damping.reshape(periods, parties, hours, hours)
+        self._responses = np.concatenate(
+            [self._conduct * (damping - np.eye(hours)), -damping @ through[:, :, hours:].mT], 3
+        )
+        direct[..., :hours] *= slope[:, 0]
+        on_rows = by_sales[:, :, hours:].swapaxes(1, 2).reshape(periods, side - hours, parties * hours)
+        rows = -direct - on_rows @ self._responses.reshape(periods, -1, side)
+
+        sums, self._moves = [], []
+        for moves in (free, per_barrier):
+            self._moves.append(np.einsum("poij,jpo->ipo", damping, self._sales(moves)))
+            held_back = on_rows @ self._moves[-1].transpose(1, 2, 0).reshape(periods, -1, 1)
+            unheld = self._seen(moves).reshape(periods, -1)[:, hours:]
+            sums.append(np.hstack([self._moves[-1].sum(axis=2).T, unheld - held_back[..., 0]]).ravel())
         return self._sums | {
-            "seen": _total(sales),
-            "move": _total(self._moves[0]),
-            "per_barrier": _total(self._moves[1]),
-            "responses": self._responses.sum(axis=1),
-            "gap": sum(each.gap() for each in self._assets),
+            "seen": self._seen(),
+            "move": sums[0],
+            "per_barrier": sums[1],
+            "responses": np.hstack([self._responses.sum(axis=1), rows]),
+            "gap": sum(each.gap() for each in assets),
         }
 
     def check(self, size: float, tol: float) -> Values:
         """The losses are convex, so the optimality conditions are a proof. In doubt, the general check decides."""
-        x, charge, count = self.x, self._charge(self._sales()), len(self._markets)
-        squares, gains = np.sum([each.residuals(charge[..., each.owner]) for each in self._assets], axis=0)
-        distances = np.sqrt(squares) / size
-        if not (distances <= allowed_distance(tol)).all():
-            check = Check(self._hosted)
-            others = check.coupling.others(self._told["point"][0], check.coupling.seen(x))
-            return check(x, others, np.zeros(0), size, tol)
-        nobody = np.zeros(count, bool)
-        answers = {"gains": gains, "distances": distances, "content": ~nobody, "searched": nobody, "sampled": nobody}
-        return answers | {"deviations": x}
+        squares, gains = np.sum(list(map(Assets.residuals, self._assets, self._charges())), axis=0)
+        x, distances, nobody = self.x, np.sqrt(squares) / size, np.zeros(len(squares), bool)
+        if (content := distances <= allowed_distance(tol)).all():
+            answers = {"gains": gains, "distances": distances, "content": content, "deviations": x}
+            return answers | {"searched": nobody, "sampled": nobody}
+        check, point = Check(self._hosted), self._as_rows(self._by_channel(self._told["point"]))
+        caps = self._rules.emissions_cap is not None
+        total = np.delete(point, [1] * caps, axis=1)  # the losses read only its first row
+        prices = np.append(point[:, 1 : 1 + caps, 0], total[:, 1:])
+        return check(x, check.coupling.others(total.ravel(), check.coupling.seen(x)), prices, size, tol)
 
     def report(self) -> Values:
-        charge, duals = self._charge(self._sales()), []
-        for place, market in enumerate(self._markets):
-            rows = [
-                each.equal[..., each.owner == place]
-                if isinstance(each, Storage)
-                else each.multipliers[..., each.owner == place][..., market.is_ramp_limited]
-                for each in self._assets
-            ]
-            rows += [charge[..., [place]]] * self._rules.states_sales
+        sales, duals = self._sales(), []
+        charge = self._slope * (sales + self._conduct * self._by_channel(self._told["point"])[..., :1])
+        for place in range(len(self._markets)):
+            rows = [each.duals(place) for each in self._assets]
+            rows += [charge[..., [place]] - self._rules.intercept] * self._states_sales(place)
             duals.append(np.hstack([each.transpose(1, 2, 0).reshape(self._rules.days, -1) for each in rows]).ravel())
         report = {"x": self.x, "duals": np.concatenate(duals), "dual_counts": np.array(list(map(len, duals)))}
-        sales = self._sales().T.ravel()
-        if not self._is_finished:  # a store's balance holds only in the limit
+        contributions = sales.T.ravel()
+        if not max(each.violation() for each in self._assets) <= _FEASIBLE * self._rules.intercept / self._slope.min():
             report["x"] = project(Sets(self._hosted), report["x"])
-            sales = Coupling(self._hosted).contributions(report["x"])
-        return report | ({"contributions": sales} if self._rules.states_sales else {})
+            contributions = Coupling(self._hosted).contributions(report["x"])
+        is_summed = self._rules.states_sales and self._rules.network is None
+        return report | ({"contributions": contributions} if is_summed else {})
 
     def snapshot(self) -> Values:
-        saved = nest("told", self._told) | nest("sums", self._sums) | {"finished": np.array(self._is_finished)}
+        saved = nest("told", self._told) | nest("sums", self._sums)
         for number, assets in enumerate(self._assets):
             saved |= nest(f"assets{number}", {name: getattr(assets, name) for name in Assets.STATE})
         return saved
 
     def restore(self, snapshot: Values) -> None:
         self._told, self._sums = part(snapshot, "told"), part(snapshot, "sums")
-        self._is_finished = bool(snapshot["finished"])
         for number, assets in enumerate(self._assets):
             vars(assets).update(part(snapshot, f"assets{number}"))
 
-    @property
-    def _share(self) -> float:
-        return len(self._markets) / len(self._hosted.roster)
+    def _states_sales(self, place: int) -> bool:
+        return self._rules.states_sales and bool(self._markets[place].owners)
 
-    def _sales(self) -> np.ndarray:
-        return np.sum([each.by_owner(each.sold(each.x)) for each in self._assets], axis=0)
+    def _each(self, sold: Sequence[np.ndarray] | None) -> zip:
+        return zip(self._assets, sold or [each.sold(each.x) for each in self._assets], strict=True)
 
-    def _charge(self, sales: np.ndarray) -> np.ndarray:
-        total = self._by_hour(self._told["point"])
-        return self._slope.T[..., None] * (sales + self._conduct * total) - self._rules.intercept
+    def _sales(self, sold: Sequence[np.ndarray] | None = None) -> np.ndarray:
+        """From what each asset has `sold`, by default at present."""
+        return np.sum([each.sells * each.by_owner(own) for each, own in self._each(sold)], axis=0)
 
-    def _change(self, point: np.ndarray, barrier: float) -> np.ndarray:
-        """Of the charges, in the Newton step that takes the total to this point."""
-        move = self._by_hour(point - self._told["point"])
-        sales = self._moves[0] + barrier * self._moves[1] + np.einsum("doij,jd->ido", self._responses, move[..., 0])
-        return self._slope.T[..., None] * (sales + self._conduct * move)
+    def _seen(self, sold: Sequence[np.ndarray] | None = None) -> np.ndarray:
+        """The same for the channels."""
+        return _flat(np.sum([own @ each.loads.T for each, own in self._each(sold)], axis=0))
 
-    def _by_hour(self, point: np.ndarray) -> np.ndarray:
-        return point.reshape(-1, self._hours).T[..., None]
+    def _charges(self) -> list[np.ndarray]:
+        return self._on_assets(self._told["point"], self._slope * self._sales() - self._rules.intercept)
+
+    def _changes(self, point: np.ndarray, barrier: float) -> list[np.ndarray]:
+        """Of the charges, in the Newton step to this point."""
+        move = point - self._told["point"]
+        responses = self._responses @ move.reshape(len(self._responses), 1, -1, 1)
+        sales = self._moves[0] + barrier * self._moves[1] + responses[..., 0].transpose(2, 0, 1)
+        return self._on_assets(move, self._slope * sales)
+
+    def _on_assets(self, point: np.ndarray, by_owner: np.ndarray) -> list[np.ndarray]:
+        prices = self._by_channel(point).copy()
+        prices[..., :1] *= self._slope
+        return [prices @ each.feels(self._conduct) + (each.sells * by_owner)[..., each.owner] for each in self._assets]
+
+    def _by_channel(self, point: np.ndarray) -> np.ndarray:
+        """By hour, period and channel."""
+        return point.reshape(self._slope.shape[1], -1, self._hours).transpose(2, 0, 1)
 
     def _as_rows(self, values: np.ndarray) -> np.ndarray:
         """By day, row of a strategy and hour."""
         parts, count, days = len(values) // self._hours, values.shape[-1], self._rules.days
-        in_time = (
-            values.reshape(parts, self._hours, *values.shape[1:]).swapaxes(1, 2).reshape(parts, days, HOURS, count)
-        )
-        return in_time.transpose(1, 0, 3, 2).reshape(days, parts * count, HOURS)
+        in_time = values.reshape(parts, self._hours, *values.shape[1:]).swapaxes(1, 2)
+        return in_time.reshape(parts, days, HOURS, count).transpose(1, 0, 3, 2).reshape(days, parts * count, HOURS)
 
 
-_KINDS: dict[str, type[Generators | Storage]] = {"units": Generators, "stores": Storage}
-
-
-def _total(sales: np.ndarray) -> np.ndarray:
-    return sales.sum(axis=2).T.ravel()
+def _flat(by_channel: np.ndarray) -> np.ndarray:
+    return by_channel.transpose(1, 2, 0).ravel()
