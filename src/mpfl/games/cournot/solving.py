@@ -18,8 +18,8 @@ from mpfl.runners.planning import conclude
 from mpfl.solving import solve
 from mpfl.storage.tables.hourly import HOURS
 
-BATCH_SIZE = 64_000
-"""Variables in one game: enough to spread a solve's fixed cost, and few enough for the processor's cache."""
+BATCH_SIZE = 32_000
+"""Variables in one game: enough to spread a solve's fixed cost, and few enough for the general Newton solver."""
 _ROUGH_ROUNDS = 10
 """Enough to see which lines are near their limits."""
 _NEAR_LIMIT = 0.85

@@ -6,6 +6,7 @@ it adds to the shared constraints. z is the total of all owners, and is left out
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import cast
 
 import numpy as np
@@ -73,7 +74,7 @@ class PartiesWork(Work):
         assets = self._assets
         match Action(int(announcement["action"])):
             case Action.START:
-                reach = sum(each.size @ np.abs(each.loads.T) for each in assets)
+                reach = np.sum([each.size @ np.abs(each.loads.T) for each in assets], axis=0)
                 self._sums = {"reach": _flat(reach), "energy": sum(each.energy for each in assets)}
             case Action.STEP:
                 squares = sum(map(Assets.squares, assets, self._changes(announcement["affine"], 0.0)))
@@ -94,7 +95,9 @@ class PartiesWork(Work):
         if self._told["action"] > Action.STEP:
             return {"seen": self._seen(), "size": sum(np.vdot(each.x, each.x) for each in assets)}
         free, per_barrier = zip(*map(Assets.linearise, assets, self._charges()), strict=True)
-        direct, through = (sum(each) for each in zip(*(each.give(self._conduct) for each in assets), strict=True))
+        direct, through = (
+            reduce(np.add, own) for own in zip(*(each.give(self._conduct) for each in assets), strict=True)
+        )
         (periods, parties, side, hours), slope = through.shape, self._slope[..., 0].T[:, None, None]
         # With w the move of the point, dq = free − through·(w, and slope·dq on the sales).
         by_sales = through * slope
