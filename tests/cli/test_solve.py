@@ -65,6 +65,12 @@ def test_a_spent_budget_exits_with_1_unless_no_tolerance_was_asked_for():
     assert (run.exit_code, json.loads(run.stdout)["rounds"]) == (0, 2)
 
 
+def test_the_downlink_can_be_compressed_too():
+    command = "solve market.toml --method c-pearl-sgd --step-size 0.01 --local-steps 2 --compressor quantize:4"
+    printed = json.loads(mpfl(f"{command} --downlink quantize:4 --tol none --max-rounds 5 --json").stdout)
+    assert printed["bits_down"] == 5 * 3 * (32 + 4 * 24)  # rounds, companies, and a scale with 24 hours' totals
+
+
 def test_a_diverging_run_exits_with_1_and_still_has_a_report(tmp_path):
     run = mpfl("solve quadratic --method pearl-sgd --step-size 50 --local-steps 20 --json --out out")
     printed = json.loads(run.stdout, parse_constant=pytest.fail)
@@ -82,6 +88,7 @@ def test_a_diverging_run_exits_with_1_and_still_has_a_report(tmp_path):
         ("market.toml --tol -1", "--tol takes a positive number or 'none'"),
         ("market.toml --method pearl-sgd --step-size big", "--step-size takes a positive number or 'theory'"),
         ("market.toml --method perl", "perl"),
+        ("market.toml --downlink natural", "method auto takes no --downlink"),
         ("market.toml --method c-pearl-sgd --step-size 0.1 --local-steps 2 --compressor randk:30", "company-1"),
         ("market.toml --ray-address auto", "--ray-address needs --runner ray"),
         ("market.toml --start nowhere", "There is no file nowhere"),

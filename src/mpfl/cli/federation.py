@@ -184,6 +184,7 @@ def join(
     local_steps: options.LocalSteps = None,
     batch_size: options.BatchSize = None,
     compressor: options.CompressorName = None,
+    downlink: options.Downlink = None,
     proximal: options.Proximal = None,
     max_rounds: options.MaxRounds = None,
 ) -> None:
@@ -202,7 +203,7 @@ def join(
 
     compute_inline()
     with output.stdout_kept_clean(as_json), _logging_to_stderr():
-        recipe = options.chosen_method(method, step_size, local_steps, batch_size, compressor, proximal)
+        recipe = options.chosen_method(method, step_size, local_steps, batch_size, compressor, proximal, downlink)
         recipe = Derivatives(game, [sensitivity]).settings[0].method(recipe) if sensitivity else recipe
         name, source = Identity(credentials).name, open_source(game, {})
         player, notes = source.build_player(name)

@@ -32,12 +32,13 @@ def parse_compressor(text: str) -> Compressor:
     raise InputError(f"unknown compressor {text!r}: write randk:K, topk:K, quantize:BITS or natural")
 
 
-def parse_method(name: str, *, compressor: str | None = None, **settings: Any) -> Method:
+def parse_method(name: str, *, compressor: str | None = None, downlink: str | None = None, **settings: Any) -> Method:
     """The method called `name`, with those of the `settings` that are not `None`."""
     recipe = METHODS.get(name.strip().lower().replace("_", "-"))
     if recipe is None:
         raise InputError(f"unknown method {name!r}: choose from {', '.join(METHODS)}")
-    settings["compressor"] = None if compressor is None else parse_compressor(compressor)
+    for setting, text in (("compressor", compressor), ("downlink", downlink)):
+        settings[setting] = None if text is None else parse_compressor(text)
     given = {setting: value for setting, value in settings.items() if value is not None}
     parameters = inspect.signature(recipe).parameters
     if unused := [setting for setting in given if setting not in parameters]:

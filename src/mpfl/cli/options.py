@@ -56,6 +56,9 @@ BatchSize = Annotated[
 CompressorName = Annotated[
     str | None, _method("--compressor", metavar="NAME", help="How increments are compressed, such as randk:200.")
 ]
+Downlink = Annotated[
+    str | None, _method(metavar="NAME", help="How the aggregate is compressed on its way down, such as quantize:4.")
+]
 Proximal = Annotated[
     float | None, _method(min=0, max=1e300, metavar="L", help="The weight of a proximal term against drift.")
 ]
@@ -81,6 +84,7 @@ class Solving:
     local_steps: LocalSteps = None
     batch_size: BatchSize = None
     compressor: CompressorName = None
+    downlink: Downlink = None
     proximal: Proximal = None
     tol: Tol = None
     max_rounds: MaxRounds = None
@@ -88,7 +92,13 @@ class Solving:
 
     def recipe(self) -> "Method":
         return chosen_method(
-            self.method, self.step_size, self.local_steps, self.batch_size, self.compressor, self.proximal
+            self.method,
+            self.step_size,
+            self.local_steps,
+            self.batch_size,
+            self.compressor,
+            self.proximal,
+            self.downlink,
         )
 
     def budget(self) -> dict[str, Any]:
@@ -128,14 +138,14 @@ def chosen_method(
     batch_size: int | None,
     compressor: str | None,
     proximal: float | None,
+    downlink: str | None = None,
 ) -> "Method":
     """The method that the options describe."""
     from mpfl.cli.names import parse_method
 
     step: Any = step_size if step_size in (None, "theory") else _positive("--step-size", step_size, "theory")
-    return parse_method(
-        name, step_size=step, local_steps=local_steps, batch_size=batch_size, compressor=compressor, proximal=proximal
-    )
+    steps = {"step_size": step, "local_steps": local_steps, "batch_size": batch_size, "proximal": proximal}
+    return parse_method(name, compressor=compressor, downlink=downlink, **steps)
 
 
 def chosen_budget(tol: str | None, max_rounds: int | None, max_bits: float | None) -> dict[str, Any]:

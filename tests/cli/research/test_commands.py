@@ -141,6 +141,7 @@ def test_an_interrupted_comparison_says_how_to_resume(monkeypatch):
         ("compare rotation.py --method pearl-prox", "needs --proximal"),
         ("compare rotation.py --method pearl-sgd --compressor natural", "None of the methods takes --compressor"),
         ("compare rotation.py --method pearl-sgd --proximal 1", "None of the methods takes --proximal"),
+        ("compare rotation.py --method pearl-sgd --downlink natural", "None of the methods takes --downlink"),
         ("compare rotation.py --method auto --step-size 0.1", "None of the methods takes --step-size"),
         ("compare rotation.py --method auto --batch-size 2", "None of the methods takes --batch-size"),
         ("compare rotation.py --step-size fast", "--step-size takes"),

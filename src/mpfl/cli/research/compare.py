@@ -50,6 +50,7 @@ def compare(
         list[str] | None, _several("--compressor", "NAME", "For the compressed methods.", "randk with half")
     ] = None,
     batch_size: options.BatchSize = None,
+    downlink: options.Downlink = None,
     proximal: options.Proximal = None,
     max_rounds: options.MaxRounds = None,
     max_bits: options.MaxBits = None,
@@ -69,7 +70,8 @@ def compare(
     if bound and not out:
         raise InputError("--bound needs --out, where the plots go.")
     names = list(dict.fromkeys(name.lower().replace("_", "-") for name in _split(methods or [_METHODS])))
-    given = {"step_size": step_sizes, "local_steps": local_steps, "batch_size": batch_size, "proximal": proximal}
+    constant = {"batch_size": batch_size, "downlink": downlink, "proximal": proximal}
+    given = {"step_size": step_sizes, "local_steps": local_steps} | constant
     _refuse_idle_options(names, [option for option, value in given.items() if value is not None], bool(compressors))
 
     from mpfl.cli import output
@@ -83,7 +85,7 @@ def compare(
     with output.stdout_kept_clean(as_json), common.resumable(kept):
         loaded = load(game, **replaced)
         output.print_notes(loaded.notes)
-        chosen = _methods(loaded.game, names, _split(compressors or []), batch_size, proximal)
+        chosen = _methods(loaded.game, names, _split(compressors or []), constant)
         destination = out and Destination(out, OUTPUT, loaded.inputs)
         if destination:
             destination.prepare(_FILES)
@@ -138,13 +140,11 @@ def _takes(name: str) -> list[str]:
     return list(inspect.signature(METHODS[name]).parameters) if name in METHODS else []
 
 
-def _methods(
-    game: "Game", names: list[str], compressors: list[str], batch_size: int | None, proximal: float | None
-) -> list["Method"]:
+def _methods(game: "Game", names: list[str], compressors: list[str], settings: dict[str, Any]) -> list["Method"]:
     """Each method with those of the settings that it takes, and each compressed one with every compressor."""
     from mpfl.cli.names import parse_method
 
-    given = {"step_size": 1.0, "local_steps": 1, "batch_size": batch_size, "proximal": proximal}
+    given = {"step_size": 1.0, "local_steps": 1} | settings
     return [
         parse_method(name, compressor=compressor, **{key: given[key] for key in _takes(name) if key in given})
         for name in names
