@@ -134,15 +134,26 @@ def _average(trees, shares):
     return jax.tree.map(lambda *leaves: sum(share * leaf for share, leaf in zip(shares, leaves, strict=True)), *trees)
 
 
-def ditto(loop, parties, seed):
-    """Ditto (Li et al.), whose global model is FedAvg's. Returns the personal models, and that one for each client."""
+def sgd(rate):
+    """Its state is its learning rate, so that a loop can set that anew in each round."""
+    return optax.GradientTransformation(
+        lambda _: np.float32(rate), lambda gradient, rate: (jax.tree.map(lambda slope: -rate * slope, gradient), rate)
+    )
+
+
+def ditto(loop, parties, seed, rates):
+    """Ditto (Li et al.) by `sgd`, at a rate for each round. Its global model is FedAvg's.
+
+    Returns the personal models, and the global one for each client.
+    """
     random, sizes = np.random.default_rng(seed), np.array([len(training[1]) for training, _ in parties], np.float32)
-    common, personal = loop.start, [loop.begin(loop.start)] * len(parties)
-    for _ in range(ROUNDS):
-        trained = [loop.run(loop.begin(common), common, 0.0, data, random)[0] for data, _ in parties]
-        personal = [loop.run(own, common, PULL, data, random) for own, (data, _) in zip(personal, parties, strict=True)]
+    common, personal = loop.start, [loop.start] * len(parties)
+    for rate in np.float32(rates):
+        trained = [loop.run((common, rate), common, 0.0, data, random)[0] for data, _ in parties]
+        each = zip(personal, parties, strict=True)
+        personal = [loop.run((own, rate), common, PULL, data, random)[0] for own, (data, _) in each]
         common = _average(trained, sizes / sizes.sum())
-    return [loop.model(weights) for weights, _ in personal], [loop.model(common)] * len(parties)
+    return list(map(loop.model, personal)), [loop.model(common)] * len(parties)
 
 
 @jax.jit

@@ -1,9 +1,11 @@
 """`train` on MNIST against Ditto, plain loops and Opacus: `python -m benchmarks.learning [accuracy|time|privacy]`."""
 
 import sys
+import tempfile
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,9 +16,11 @@ import mpfl
 from benchmarks import digits
 from benchmarks.digits import ROUNDS, accuracy, clients, game, in_jax, in_torch
 from benchmarks.harness import Target, best_seconds, report
+from mpfl.local.learner import pace
+from tests.runners.grpc.federation import Federation
 
 SEEDS, KINDS = (0, 1, 2), ("MLP", "CNN")
-RIVALS_RATES = {"MLP": (0.1, 0.2, 0.4), "CNN": (0.2,)}
+RIVALS_RATES = {"MLP": (0.1, 0.2, 0.4), "CNN": (0.2, 0.4)}
 """Of SGD in Ditto, FedAvg and training alone. Each is credited with its best."""
 EPSILON, DELTA = 8.0, 1e-5
 TIMED_ROUNDS = 50
@@ -26,21 +30,35 @@ cpu_seconds = partial(best_seconds, clock=time.process_time)
 
 
 def accuracies(kind):
-    ours, savings, rivals = [], [], {rate: [] for rate in RIVALS_RATES[kind]}
+    ours, savings, rivals, scheduled = [], [], {rate: [] for rate in RIVALS_RATES[kind]}, []
     for seed in SEEDS:
         model, parties = in_jax(kind, seed), clients(seed)
         played = game(model, parties)
         result = solve(played, seed=seed)
         ours.append(accuracy(result.x, parties))
-        savings.append(ROUNDS * 64 * played.roster.dimension / (result.bits_up + result.bits_down))
+        savings.append(saving(played, result))
         for rate, found in rivals.items():
-            loop = digits.JaxLoop(model, optax.sgd(rate))
-            models = *digits.ditto(loop, parties, seed), digits.jax_rounds(loop, parties, ROUNDS, pull=0.0)
-            found.append([accuracy(each, parties) for each in models])
+            loop = digits.JaxLoop(model, digits.sgd(rate))
+            alone = digits.jax_rounds(loop, parties, ROUNDS, pull=0.0)
+            found.append(
+                [accuracy(each, parties) for each in (*digits.ditto(loop, parties, seed, [rate] * ROUNDS), alone)]
+            )
+        rates = [max(rivals) * pace(round, ROUNDS) for round in range(ROUNDS)]
+        scheduled.append([accuracy(each, parties) for each in digits.ditto(loop, parties, seed, rates)])
     own, best = 100 * np.mean(ours), 100 * np.mean(list(rivals.values()), axis=1).max(0)
-    for name, theirs, least in zip(("Ditto", "FedAvg", "training alone"), best, (-0.5, 0, 0), strict=True):
+    names = "Ditto", "FedAvg", "training alone", "Ditto with train's schedule", "FedAvg with train's schedule"
+    for name, theirs, least in zip(names, [*best, *100 * np.mean(scheduled, 0)], (-0.5, 0, 0, -0.5, 0), strict=True):
         yield Target(f"{kind}: points over {name}", own - theirs, at_least=least, detail=f"{own:.2f}%, {theirs:.2f}%")
-    yield Target(f"{kind}: times fewer bits than Ditto", min(savings), at_least=30, detail="masks add none")
+    yield Target(f"{kind}: times fewer bits than Ditto", min(savings), at_least=30)
+
+    with tempfile.TemporaryDirectory() as folder:  # the last seed again, with each party in a thread
+        result, outcomes = Federation(Path(folder), played).run(seed=seed)
+    detail = f"{accuracy([each.x for each in outcomes], parties):.2%} at seed {seed}, and {ours[-1]:.2%} unmasked"
+    yield Target(f"{kind}: the same in a masked federation", saving(played, result), at_least=15, detail=detail)
+
+
+def saving(played, result):
+    return ROUNDS * 64 * played.roster.dimension / (result.bits_up + result.bits_down)
 
 
 def times():

@@ -38,11 +38,12 @@ def train(
     optimizer: Any = None,
     *,
     learning_rate: float | None = None,
+    horizon: int = 50,
     local_steps: int | Sequence[int] | Mapping[str, int] | None = None,
     batch_size: int | None = None,
     compression: float | None = None,
     participation: float = 1.0,
-    patience: int | None = 10,
+    patience: int | None = 20,
     monitor: str | None = None,
     maximize: bool | None = None,
     quorum: int | None = None,
@@ -55,12 +56,14 @@ def train(
     Args:
         optimizer: An Optax optimiser, or for PyTorch a function from parameters to an optimiser. Each learner keeps its
             state from round to round. The default is Adam.
-        learning_rate: The default optimiser's, 0.01 or with privacy 0.04. It falls to a tenth in 50 rounds.
+        learning_rate: The default optimiser's, 0.015 or with privacy 0.04.
+        horizon: The rounds in which that rate falls to a tenth, after it is held for the first 70% of them. Set it to
+            `max_rounds` for a shorter or a longer run.
         local_steps: The steps in a round: one number, or one for each player, in order or by name. By default a pass
             over the learner's data, but from 10 to 200; with privacy, 4.
         batch_size: By default 32; with privacy, 64 on average.
         compression: How many times fewer bits to send than the shared weights in float32, up and down together. By
-            default 30, and 4 in a game without `observe`.
+            default 30, and 4 in a game without `observe`. Masks can take back up to half of the saving.
         participation: The share of the learners, drawn anew in each round, who take part in it.
         patience: End when no score on validation data has improved for this many rounds. `None` never does.
         monitor: The one score to watch for that: `"validation_loss"` or a metric's name.
@@ -69,7 +72,7 @@ def train(
         quorum: In a federation, go on without the late or absent once this many learners are ready. By default, wait.
         grace: How many seconds the rest are then given.
     """
-    local = LocalTraining(optimizer, learning_rate, local_steps, batch_size)
+    local = LocalTraining(optimizer, learning_rate, local_steps, batch_size, horizon)
     return Method(
         None, server=Train(local, compression, participation, patience, monitor, maximize, quorum, grace), name="train"
     )

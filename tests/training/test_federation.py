@@ -116,7 +116,7 @@ def test_only_those_who_are_drawn_send_anything(federation, monkeypatch):
         each for _, way, each in messages if way == "down" and wire.Request.FromString(each).HasField("release")
     ]
     assert len(releases) == 2 * 8
-    assert result.bits_up == local.bits_up == 8 * result.transport["payload_bytes_up"]
+    assert local.bits_up < result.bits_up == 8 * result.transport["payload_bytes_up"]
 
 
 def test_a_failure_ends_the_run_for_all_without_its_text(tmp_path):

@@ -69,6 +69,14 @@ def test_the_optimisers_state_is_kept_and_local_steps_differ_by_player():
     assert result.oracle_calls == 45 * 32
 
 
+def test_the_default_rate_is_held_and_then_falls_to_a_tenth_at_the_horizon():
+    """On a constant slope each of Adam's steps is as long as its rate, so the loss shows the rates."""
+    players = [mpfl.Learner(lambda own, others, _: own.sum(), np.zeros(1), np.zeros(1))] * 2
+    method = mpfl.train(learning_rate=0.5, horizon=10, local_steps=1)
+    rates = -np.diff(mpfl.solve(mpfl.Game(players, mpfl.Mean()), method, max_rounds=13).history["loss"][1:])
+    np.testing.assert_allclose(rates, 0.5 * np.array([1] * 8 + [0.775, 0.325, 0.1, 0.1]), rtol=1e-4)
+
+
 def test_bits_are_a_thirtieth_and_only_those_who_take_part_are_charged():
     def pull(own, others, _):
         return mpfl.distance(own, others) + own.sum()

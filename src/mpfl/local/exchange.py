@@ -22,6 +22,7 @@ ROTATIONS = 2**24
 """After so many rounds they repeat, since a turn is float32."""
 
 _NARROWEST_SLICE = 64
+_MOST_COST_OF_MASKS = 2
 _OTHER_BITS = 32 * (TURN + 6)
 
 
@@ -33,8 +34,8 @@ class Exchange:
     when that slice is next sent.
     """
 
-    def __init__(self, roster: Roster, compression: float | None, participation: float) -> None:
-        observe, self.players = roster.observe, len(roster)
+    def __init__(self, roster: Roster, compression: float | None, participation: float, masked: bool = False) -> None:
+        observe, self.players, self.masked = roster.observe, len(roster), masked
         if getattr(observe, "axis", None) is not None or roster.contributions is not None:
             raise InputError("learners observe whole weights: use Mean(), Sum() or Neighbors(weights), or no observe")
         self.sizes: list[int] = roster.sizes.tolist()
@@ -81,21 +82,32 @@ class Exchange:
         return np.sort(np.argsort(draws)[: self.active])
 
     def _choose(self, compression: float) -> None:
-        """The fewest slices, and then the finest grids, that save this factor over float32 both ways."""
-        receivers = 1 if self.aggregated else self.players - 1
+        """The fewest slices, and then the finest grids, that save this factor over float32 both ways.
+
+        Masked words need room for their sum, which may cost up to half of the saving. The slices and the levels are the
+        same with and without masks, so that a local run shows what a federation would learn.
+        """
+        receivers, senders = 1 if self.aggregated else self.players - 1, self.active if self.summed else 1
         budget = 32 * (1 + receivers) * sum(self.sizes) / compression
 
-        def fits(count: int, levels: int) -> bool:
+        def bits(up: Grid) -> int:
+            words = sum(up.words(width) + receivers * self.down.words(width) for width in self.widths)
+            return 64 * words + _OTHER_BITS * self.players
+
+        def fits(count: int, up: int, down: int) -> bool:
             self.count, self.widths = count, [-(-size // count) for size in self.sizes]
-            self.up, self.down = Grid.at_least(levels, self.active if self.summed else 1), Grid.at_least(levels)
-            words = sum(self.up.words(width) + receivers * self.down.words(width) for width in self.widths)
-            return 64 * words + _OTHER_BITS * self.players <= budget
+            levels = min(Grid.at_least(up).levels, Grid.at_least(up, senders).levels)
+            plain, addable = Grid(levels), Grid(levels, senders)
+            self.up, self.down = addable if self.masked else plain, Grid.at_least(down)
+            return bits(plain) <= budget and bits(addable) <= _MOST_COST_OF_MASKS * budget
 
         # Sending each slice often matters more than sending it finely.
         most = max(1, min(self.sizes) // _NARROWEST_SLICE)
         count, levels = max(1, min(most, math.floor(compression / 20))), 1
-        while not fits(count, levels) and count < most:
+        while not fits(count, levels, levels) and count < most:
             count += 1
-        while levels < FINEST and fits(count, 2 * levels):
+        while levels < FINEST and fits(count, 2 * levels, 2 * levels):
             levels *= 2
-        fits(count, levels)
+        # What is left goes to the downlink, whose rounding is not averaged over the learners.
+        if not fits(count, levels, min(FINEST, 2 * levels)):
+            fits(count, levels, levels)

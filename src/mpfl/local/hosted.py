@@ -51,6 +51,8 @@ class Hosted:
     """The method's. If there are any, one player is hosted alone."""
     searches: bool = True
     """Whether the check searches widely a loss that is not proved convex. A solve that is checked later need not."""
+    masked: bool = False
+    """Whether only `Summed` messages can be sent."""
 
     @cached_property
     def _stacked(self) -> tuple[list[Group], Partition]:

@@ -21,8 +21,8 @@ from mpfl.oracles.training.trainer import VALIDATION_LOSS, Trainer
 from mpfl.validation import require_room
 
 _FEWEST_STEPS, _MOST_STEPS = 10, 200
-_LEARNING_RATE, _BATCH_SIZE = 1e-2, 32
-_FALLING_ROUNDS, _LAST_PACE = 50, 0.1
+_LEARNING_RATE, _BATCH_SIZE = 1.5e-2, 32
+_HELD_SHARE, _LAST_PACE = 0.7, 0.1
 _ROWS_DRAWN_AT_ONCE = 8192
 _PRIVATE_STEPS, _PRIVATE_LEARNING_RATE, _PRIVATE_BATCH_SIZE = 4, 4e-2, 64
 
@@ -35,6 +35,7 @@ class LocalTraining:
     learning_rate: float | None = None
     local_steps: int | Sequence[int] | Mapping[str, int] | None = None
     batch_size: int | None = None
+    horizon: int = 50
 
 
 class LocalLearner:
@@ -50,7 +51,7 @@ class LocalLearner:
         compiled: dict[Hashable, Any],
     ) -> None:
         self.index, self.name, self._hosted, self._exchange = index, hosted.roster.names[index], hosted, exchange
-        self._size = exchange.sizes[index]
+        self._size, self._horizon = exchange.sizes[index], settings.horizon
         with self._blaming():
             if not isinstance(learner, Learner):
                 raise InputError("train is for Learners, and this is a Player")
@@ -132,7 +133,8 @@ class LocalLearner:
         with self._blaming():
             self.trainer.observe(self._others)
             if self._has_default_optimizer:
-                self.trainer.set_pace(self._pace())
+                turns = self._hosted.first_round + self._samples_seen / (self._steps * self._batch_size)
+                self.trainer.set_pace(pace(turns, self._horizon))
             if self._account is None:
                 return self.trainer.train(self.samples, self._rows(), self._seed(round))
             self._train_privately(round)
@@ -200,11 +202,6 @@ class LocalLearner:
                 others[:size][part] = seen[: len(others[:size][part])]
                 seen, others = seen[width:], others[size:]
 
-    def _pace(self) -> float:
-        """The default learning rate falls along a cosine. It ignores the budget, so that a run can be extended."""
-        turns = self._hosted.first_round + self._samples_seen / (self._steps * self._batch_size)
-        return _LAST_PACE + (1 - _LAST_PACE) * (1 + math.cos(math.pi * min(1.0, turns / _FALLING_ROUNDS))) / 2
-
     def _rows(self) -> np.ndarray:
         """The next batches of a stream that runs through the samples in a new order each time."""
         count, position = self.samples.count, self._samples_seen
@@ -252,6 +249,15 @@ class LocalLearner:
             raise InputError(f"player {self.name!r}: {error}") from error.__cause__
         except Exception as error:
             raise PlayerFailed.by(self.name, "its code", error) from error
+
+
+def pace(turns: float, horizon: int) -> float:
+    """The factor on the default learning rate: held, which keeps the mean moving, and then falling along a cosine.
+
+    It goes by the horizon and not by the budget, so that a run can be extended.
+    """
+    fallen = min(max(turns / horizon - _HELD_SHARE, 0) / (1 - _HELD_SHARE), 1)
+    return _LAST_PACE + (1 - _LAST_PACE) * (1 + math.cos(math.pi * fallen)) / 2
 
 
 def _trainer(learner: Learner, aggregated: bool, optimizer: Any, rate: float, compiled: dict[Hashable, Any]) -> Trainer:

@@ -94,14 +94,11 @@ class Training(Work):
             spacings.append(spacing)
             mean_square += own_square
         self.oracle_calls = sum(member.take_calls() for member in self._members.values())
-        if not exchange.summed:
-            return {
-                "increment": np.concatenate([np.zeros(0, np.uint64), *increments]),
-                "spacing": np.array(spacings),
-                "scores": scores,
-            }
-        total = sum(increments, np.zeros(exchange.up.words(exchange.widths[0]), np.uint64))
-        return {"increment": total, "mean_square": mean_square, "scores": scores}
+        if exchange.masked:
+            words = sum(increments, np.zeros(exchange.up.words(exchange.widths[0]), np.uint64))
+        else:
+            words = np.concatenate([np.zeros(0, np.uint64), *increments])
+        return {"increment": words, "spacing": np.array(spacings), "mean_square": mean_square, "scores": scores}
 
     def report(self) -> Values:
         """`model` and `privacy` hold, for each learner, a length and then that many numbers."""

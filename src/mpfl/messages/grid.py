@@ -55,16 +55,21 @@ class Grid:
         return words, self._turned_back(levels, len(vector), spacing, round)
 
     def decode(self, words: np.ndarray, size: int, spacing: np.float32, round: int) -> np.ndarray:
-        """The sum of the vectors whose words, made with this spacing in this round, add up to `words`."""
+        """The sum of vectors encoded with this spacing in this round, from their words: added up, or joined."""
         middle, shape = self._base // 2, _blocks(size)
-        shifted = words.astype(np.uint64) + np.uint64(middle) * self._powers.sum()
-        digits = shifted[:, None] // self._powers % np.uint64(self._base)
-        levels = digits.ravel()[: math.prod(shape)].view(np.int64) - middle
-        return self._turned_back(levels.reshape(shape), size, spacing, round)
+        shifted = words.astype(np.uint64, copy=False) + np.uint64(middle) * self._powers.sum()
+        terms = len(words) // max(1, self.words(size))
+        # Digit k is ⌊w / bᵏ⌋ − b·⌊w / bᵏ⁺¹⌋, which can be summed first. NumPy is quick with one divisor for a long row.
+        digits = (shifted // self._powers[:, None]).reshape(self._digits, terms, self.words(size)).sum(1)
+        digits[:-1] -= np.uint64(self._base) * digits[1:]
+        levels = digits.T.ravel()[: math.prod(shape)].view(np.int64) - terms * middle
+        return self._turned_back(levels.reshape(shape), size, spacing, round, terms)
 
-    def _turned_back(self, levels: np.ndarray, size: int, spacing: np.float32, round: int) -> np.ndarray:
+    def _turned_back(
+        self, levels: np.ndarray, size: int, spacing: np.float32, round: int, terms: int = 1
+    ) -> np.ndarray:
         block = len(levels)
-        exact = np.float32 if block * self._base < 2**24 else np.float64
+        exact = np.float32 if block * self._base * terms < 2**24 else np.float64
         sums = (_hadamard(block) @ levels.astype(exact, copy=False)).ravel()[:size].astype(np.float32, copy=False)
         return sums * _signs(size, round) * np.float32(float(spacing) / math.sqrt(block)) + np.float32(0)  # no −0
 

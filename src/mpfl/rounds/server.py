@@ -54,7 +54,7 @@ class Server:
         """Take the players' answers to the strategy's opening."""
         started = self.opening.start is not None
         setting = Setting(
-            self.roster, self.tol, self.seed, started, received, self.max_rounds, self.opening.first_round
+            self.roster, self.tol, self.seed, started, received, self.max_rounds, self.opening.first_round, self.masked
         )
         object.__setattr__(self.strategy, "setting", setting)  # which may be a frozen dataclass
         self.state, announcement = self.strategy.init(setting)

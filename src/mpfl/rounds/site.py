@@ -80,7 +80,7 @@ class Site:
             raise InputError(f"player {owner!r}: x0 is not finite")
         seeds = np.uint64(public_seed), np.uint64(private_seed)
         whole = Hosted(roster, self.indices, players, method.local, method.compressors_for(roster), *seeds, self._x0)
-        whole.transforms, whole.folder, self._masked = method.transforms, folder, masked
+        whole.transforms, whole.folder, whole.masked = method.transforms, folder, masked
         self._parts = [whole]
         """A transform acts on one player's value, so under transforms each player works alone."""
         if method.transforms:
@@ -134,7 +134,7 @@ class Site:
         starts = [work.x for work in self._works] if opening.handed_over else self._split(start, self._sizes)
         for hosted, own in zip(self._parts, starts, strict=True):
             hosted.start, hosted.first_round = own, opening.first_round
-        strategy = self.strategy = self.method.strategy(self.roster, opening.stage, self._masked)
+        strategy = self.strategy = self.method.strategy(self.roster, opening.stage, self._parts[0].masked)
         self._works, self._answers = [strategy.work(hosted) for hosted in self._parts], []
         self._references = self._split(
             np.zeros(len(self._x0)) if opening.reference is None else opening.reference, self._sizes

@@ -32,6 +32,8 @@ class Setting:
     max_rounds: int = 0
     first_round: int = 0
     """The rounds of the runs that this one continues."""
+    masked: bool = False
+    """Whether only `Summed` messages can be sent."""
 
 
 class ServerStrategy(ABC):

@@ -38,7 +38,7 @@ class Train(ServerStrategy):
     local: LocalTraining = field(default_factory=LocalTraining)
     compression: float | None = None
     participation: float = 1.0
-    patience: int | None = 10
+    patience: int | None = 20
     monitor: str | None = None
     maximize: bool | None = None
     quorum: int | None = None
@@ -54,6 +54,7 @@ class Train(ServerStrategy):
             require_count("local_steps", count, MOST_LOCAL_STEPS)
         if local.batch_size is not None:
             require_count("batch_size", local.batch_size, MOST_BATCH)
+        require_count("horizon", local.horizon)
         if self.patience is not None:
             require_count("patience", self.patience)
         if local.learning_rate is not None:
@@ -77,7 +78,7 @@ class Train(ServerStrategy):
 
     @cached_property
     def _exchange(self) -> Exchange:
-        return Exchange(self.setting.roster, self.compression, self.participation)
+        return Exchange(self.setting.roster, self.compression, self.participation, self.setting.masked)
 
     @cached_property
     def _names(self) -> list[str]:
@@ -104,7 +105,9 @@ class Train(ServerStrategy):
         return (state["introduced"] and self.quorum) or self._exchange.players
 
     def work(self, hosted: Hosted) -> Work:
-        return Training(hosted, self.local, Exchange(hosted.roster, self.compression, self.participation))
+        return Training(
+            hosted, self.local, Exchange(hosted.roster, self.compression, self.participation, hosted.masked)
+        )
 
     def opening(self, roster: Roster) -> Mapping[str, Message]:
         steps = self.local.local_steps
@@ -151,14 +154,12 @@ class Train(ServerStrategy):
         if not state["introduced"]:
             whole = Summed(state["copies"].shape, "float32")
             return {"copy": whole if exchange.summed else PerPlayer(exchange.count * widths, "float32")}
-        if exchange.summed:
-            increment = (
-                {"increment": Summed((exchange.up.words(int(widths[0])),), "uint64")} if state["spacing"] else {}
-            )
-            return increment | {"mean_square": Summed((), "float32"), "scores": scores}
-        senders = self.participants(state).astype(int)
-        words = senders * np.array(list(map(exchange.up.words, widths.tolist())))
-        return {"increment": PerPlayer(words, "uint64"), "spacing": PerPlayer(senders, "float32"), "scores": scores}
+        senders, words = self.participants(state).astype(int), list(map(exchange.up.words, widths.tolist()))
+        increment = Summed((words[0],), "uint64") if exchange.masked else PerPlayer(senders * words, "uint64")
+        if not exchange.summed:
+            return {"increment": increment, "spacing": PerPlayer(senders, "float32"), "scores": scores}
+        sums = {"mean_square": Summed((), "float32"), "scores": scores}
+        return {"increment": increment, **sums} if state["spacing"] else sums
 
     def step(self, state: Values, received: Values) -> tuple[Values, Announcement]:
         """The large arrays of the state are updated in place."""
