@@ -71,8 +71,9 @@ def times():
         digits.jax_rounds(loop, parties, 1)  # both sides are timed with nothing left to compile
         for framework, model in models.items():
             solve(game(model, parties), max_rounds=1)
-            ours = cpu_seconds(partial(solve, game(model, parties), max_rounds=rounds), 2)
-            theirs = cpu_seconds(partial(plain[framework], parties, rounds), 2)
+            runs = partial(solve, game(model, parties), max_rounds=rounds), partial(plain[framework], parties, rounds)
+            # In turns, so that other work on the machine weighs on both alike.
+            ours, theirs = np.min([[cpu_seconds(run, 1) for run in runs] for _ in range(5)], axis=0)
             detail = f"{ours:.2f} s, {theirs:.2f} s"
             yield Target(f"{kind} in {framework}: time over a plain loop", ours / theirs, at_most=1.2, detail=detail)
 

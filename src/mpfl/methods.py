@@ -38,7 +38,7 @@ def train(
     optimizer: Any = None,
     *,
     learning_rate: float | None = None,
-    horizon: int = 50,
+    horizon: int | None = None,
     local_steps: int | Sequence[int] | Mapping[str, int] | None = None,
     batch_size: int | None = None,
     compression: float | None = None,
@@ -57,8 +57,8 @@ def train(
         optimizer: An Optax optimiser, or for PyTorch a function from parameters to an optimiser. Each learner keeps its
             state from round to round. The default is Adam.
         learning_rate: The default optimiser's, 0.015 or with privacy 0.04.
-        horizon: The rounds in which that rate falls to a tenth, after it is held for the first 70% of them. Set it to
-            `max_rounds` for a shorter or a longer run.
+        horizon: The rounds in which that rate falls to a tenth, after it is held for the first 70% of them. By default
+            50. Set it to `max_rounds` for a shorter or a longer run.
         local_steps: The steps in a round: one number, or one for each player, in order or by name. By default a pass
             over the learner's data, but from 10 to 200; with privacy, 4.
         batch_size: By default 32; with privacy, 64 on average.

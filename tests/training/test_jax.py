@@ -77,6 +77,23 @@ def test_the_default_rate_is_held_and_then_falls_to_a_tenth_at_the_horizon():
     np.testing.assert_allclose(rates, 0.5 * np.array([1] * 8 + [0.775, 0.325, 0.1, 0.1]), rtol=1e-4)
 
 
+def test_the_default_optimiser_trains_half_precision_weights():
+    def error(own, others, batch):
+        return ((own - batch) ** 2).mean()
+
+    players = [mpfl.Learner(error, np.zeros(2, np.float16), np.array([[0.5, 0]], np.float16))] * 2
+    found = mpfl.solve(mpfl.Game(players, mpfl.Mean()), max_rounds=12).x[0]
+    assert found.dtype == np.float16
+    np.testing.assert_allclose(found, [0.5, 0], atol=0.01)
+
+
+@pytest.mark.parametrize("count", [60, 70])
+def test_a_pass_takes_each_sample_once_whether_or_not_all_fit_in_a_call(count):
+    players = [mpfl.Learner(lambda own, others, batch: -own @ batch.sum(0), np.zeros(70), np.eye(70)[:count])] * 2
+    result = mpfl.solve(mpfl.Game(players, mpfl.Mean()), mpfl.train(optax.sgd(1.0), batch_size=2), max_rounds=2)
+    np.testing.assert_array_equal(result.x[0], 2 * (np.arange(70) < count))
+
+
 def test_bits_are_a_thirtieth_and_only_those_who_take_part_are_charged():
     def pull(own, others, _):
         return mpfl.distance(own, others) + own.sum()

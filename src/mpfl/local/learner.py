@@ -22,7 +22,7 @@ from mpfl.validation import require_room
 
 _FEWEST_STEPS, _MOST_STEPS = 10, 200
 _LEARNING_RATE, _BATCH_SIZE = 1.5e-2, 32
-_HELD_SHARE, _LAST_PACE = 0.7, 0.1
+_HORIZON, _HELD_SHARE, _LAST_PACE = 50, 0.7, 0.1
 _ROWS_DRAWN_AT_ONCE = 8192
 _PRIVATE_STEPS, _PRIVATE_LEARNING_RATE, _PRIVATE_BATCH_SIZE = 4, 4e-2, 64
 
@@ -35,7 +35,7 @@ class LocalTraining:
     learning_rate: float | None = None
     local_steps: int | Sequence[int] | Mapping[str, int] | None = None
     batch_size: int | None = None
-    horizon: int = 50
+    horizon: int | None = None
 
 
 class LocalLearner:
@@ -51,7 +51,7 @@ class LocalLearner:
         compiled: dict[Hashable, Any],
     ) -> None:
         self.index, self.name, self._hosted, self._exchange = index, hosted.roster.names[index], hosted, exchange
-        self._size, self._horizon = exchange.sizes[index], settings.horizon
+        self._size, self._horizon = exchange.sizes[index], settings.horizon or _HORIZON
         with self._blaming():
             if not isinstance(learner, Learner):
                 raise InputError("train is for Learners, and this is a Player")

@@ -48,7 +48,7 @@ class Grid:
         if spacing:
             np.multiply(vector, _signs(len(vector), round), out=signed[: len(vector)])
             signed /= spacing * np.float32(math.sqrt(block))
-        levels = np.rint(_hadamard(block) @ signed.reshape(block, columns)).clip(-self.levels, self.levels)
+        levels = np.rint(_transformed(signed.reshape(block, columns))).clip(-self.levels, self.levels)
         digits = np.zeros(self.words(len(vector)) * self._digits, np.int64)
         digits[: levels.size] = levels.ravel()
         words = digits.view(np.uint64).reshape(-1, self._digits) @ self._powers
@@ -70,7 +70,7 @@ class Grid:
     ) -> np.ndarray:
         block = len(levels)
         exact = np.float32 if block * self._base * terms < 2**24 else np.float64
-        sums = (_hadamard(block) @ levels.astype(exact, copy=False)).ravel()[:size].astype(np.float32, copy=False)
+        sums = _transformed(levels.astype(exact, copy=False)).ravel()[:size].astype(np.float32, copy=False)
         return sums * _signs(size, round) * np.float32(float(spacing) / math.sqrt(block)) + np.float32(0)  # no −0
 
     @property
@@ -90,6 +90,14 @@ def _blocks(size: int) -> tuple[int, int]:
     """A vector is padded to a matrix of this shape, and each column is rotated."""
     block = min(_LARGEST_BLOCK, 1 << max(0, size.bit_length() - 3))
     return block, -(-size // block)
+
+
+def _transformed(matrix: np.ndarray) -> np.ndarray:
+    """The Hadamard transform of each column, by two Kronecker factors, which take a fifth of the products."""
+    rows, columns = matrix.shape
+    inner = min(rows, 8)
+    half = _hadamard(rows // inner) @ matrix.reshape(rows // inner, inner * columns)
+    return (_hadamard(inner) @ half.reshape(rows // inner, inner, columns)).reshape(rows, columns)
 
 
 @lru_cache

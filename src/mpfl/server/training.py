@@ -54,7 +54,8 @@ class Train(ServerStrategy):
             require_count("local_steps", count, MOST_LOCAL_STEPS)
         if local.batch_size is not None:
             require_count("batch_size", local.batch_size, MOST_BATCH)
-        require_count("horizon", local.horizon)
+        if local.horizon is not None:
+            require_count("horizon", local.horizon)
         if self.patience is not None:
             require_count("patience", self.patience)
         if local.learning_rate is not None:
@@ -69,8 +70,9 @@ class Train(ServerStrategy):
             raise InputError(f"the optimizer must be one of Optax or of PyTorch, not {local.optimizer!r:.60}")
         if self.maximize is not None and self.monitor is None:
             raise InputError("maximize is said of one score: name it with monitor")
-        if local.learning_rate is not None and local.optimizer is not None:
-            raise InputError("learning_rate is that of the default optimiser: give yours its own")
+        for setting in ("learning_rate", "horizon"):
+            if getattr(local, setting) is not None and local.optimizer is not None:
+                raise InputError(f"{setting} is that of the default optimiser: give yours its own")
 
     @property
     def addresses_players(self) -> bool:

@@ -49,10 +49,10 @@ class Compiled:
             steps = [*program.steps, *equations_in(tuple(tuple(step.params.values()) for step in program.steps))]
         return any(step.primitive.name == "conv_general_dilated" for step in steps)
 
-    def repeatedly(self, state: PyTree, fixed: PyTree, batches: PyTree, count: int) -> PyTree:
-        """For a function (state, fixed, batch) → state: the state after the first `count` of these batches."""
-        leaves = map(jax.tree.leaves, (state, fixed, batches))
-        return self._structure.unflatten(self._loop(self._arrays, *leaves, np.int32(count)))
+    def repeatedly(self, state: PyTree, fixed: PyTree, table: PyTree, rows: np.ndarray, count: int) -> PyTree:
+        """For a function (state, fixed, batch) → state: the state after the table's batches `rows[:count]`."""
+        leaves = map(jax.tree.leaves, (state, fixed, table))
+        return self._structure.unflatten(self._loop(self._arrays, *leaves, rows, np.int32(count)))
 
 
 @lru_cache(maxsize=64)
@@ -63,9 +63,12 @@ def _jitted(program: Program | Plain, literals: tuple[Literal | None, ...]) -> t
         given = iter(arrays)
         return program.run(arguments, [next(given) if each is None else unwrap(each) for each in literals])
 
-    def loop(arrays: list[Array], state: list[Array], fixed: list[Array], batches: list[Array], count: Array) -> Any:
+    def loop(
+        arrays: list[Array], state: list[Array], fixed: list[Array], table: list[Array], rows: Array, count: Array
+    ) -> Any:
         def step(number: Array, state: list[Array]) -> list[Array]:
-            return run(arrays, [*state, *fixed, *(column[number] for column in batches)])
+            batch = [column.at[rows[number]].get(mode="promise_in_bounds") for column in table]
+            return run(arrays, [*state, *fixed, *batch])
 
         return jax.lax.fori_loop(0, count, step, state)
 

@@ -43,7 +43,12 @@ class _Fixed(NamedTuple):
 
 @cache
 def adam(learning_rate: float) -> optax.GradientTransformation:
-    return optax.adam(learning_rate)
+    """Its moments are at least float32, since in half precision they underflow or stop changing."""
+    inner, widened = optax.adam(learning_rate), partial(jax.tree.map, _widened)
+    return optax.GradientTransformation(
+        lambda params: inner.init(widened(params)),
+        lambda updates, state, params=None: inner.update(widened(updates), state),
+    )
 
 
 def _in_own_precision(method: Callable[..., Any]) -> Any:
@@ -75,6 +80,8 @@ class JaxTrainer(Trainer):
         self._compiled: dict[Hashable, Any] = compiled.setdefault(form, {})
         self._stepper: tuple[Compiled, int] | None = None
         """The compiled step, and how many to take in one call."""
+        self._resident: PyTree = None
+        """All samples, on the device, if they are few."""
         with jax.enable_x64(self.wide):
             arrays = jax.device_put(weights.arrays)
             parameters = weights.only(weights.trained, [arrays[place] for place in weights.trained])
@@ -109,8 +116,7 @@ class JaxTrainer(Trainer):
         else:
             for first in range(0, len(rows), in_a_call):
                 chosen = rows[first : first + in_a_call]
-                batches = samples.take_steps(chosen, partial(_room, in_a_call))
-                state = step.repeatedly(state, fixed, batches, len(chosen))
+                state = step.repeatedly(state, fixed, *self._table(samples, chosen, in_a_call), len(chosen))
         self._state = state
         return state.mean
 
@@ -168,6 +174,21 @@ class JaxTrainer(Trainer):
             for kind, part in (("model", self._state.changing), ("optimizer", self._state.optimizer))
         )
         self._state = self._state._replace(changing=changing, optimizer=optimizer)
+
+    def _table(self, samples: Samples, rows: np.ndarray, steps: int) -> tuple[PyTree, np.ndarray]:
+        """A table that holds these batches, and their rows in it.
+
+        Both have room for `steps` batches, so that data of any length needs no compilation of its own.
+        """
+        places = np.zeros((steps, rows.shape[1]), np.int32)
+        room = partial(_room, places.size)
+        if not samples.are_arrays or samples.count > places.size:
+            places[: len(rows)] = np.arange(rows.size).reshape(rows.shape)
+            return samples.take_into(rows.ravel(), room), places
+        if self._resident is None:
+            self._resident = jax.device_put(samples.take_into(np.arange(samples.count), room))
+        places[: len(rows)] = rows
+        return self._resident, places
 
     def _seeded(self, seed: int) -> _Fixed:
         return self._fixed._replace(seed=np.array([seed], np.uint64).view(np.uint32))
@@ -314,13 +335,13 @@ def _take(samples: Samples, rows: np.ndarray) -> PyTree:
     return jax.tree.map(convert, samples.take(rows))
 
 
-def _room(steps: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """For so many `steps`, at an address from which JAX on a CPU reads without copying."""
+def _room(rows: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """For so many `rows`, at an address from which JAX on a CPU reads without copying."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    size = steps * math.prod(shape) * dtype.itemsize
+    size = rows * math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)
     first = -memory.__array_interface__["data"][0] % 64
-    return memory[first : first + size].view(dtype).reshape(steps, *shape)
+    return memory[first : first + size].view(dtype).reshape(rows, *shape)
 
 
 def _key(fixed: _Fixed, number: Array) -> Array:
@@ -328,7 +349,11 @@ def _key(fixed: _Fixed, number: Array) -> Array:
 
 
 def _flat(arrays: list[Array]) -> Array:
-    return jnp.concatenate([array.ravel().astype(jnp.promote_types(array.dtype, np.float32)) for array in arrays])
+    return jnp.concatenate([_widened(array).ravel() for array in arrays])
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(jnp.promote_types(array.dtype, np.float32))
 
 
 def _for_inference(model: PyTree) -> PyTree:

@@ -43,26 +43,31 @@ class Samples:
             return self._structure.unflatten([column[rows] for column in self._columns])
         return self._collate([self._dataset[row] for row in rows.tolist()])
 
-    def take_steps(self, rows: np.ndarray, room: Callable[[tuple[int, ...], Any], np.ndarray]) -> PyTree:
-        """A batch for each row of `rows`, at the start of the NumPy arrays that `room(batch's shape, dtype)` makes."""
+    @property
+    def are_arrays(self) -> bool:
+        """If so, a row is the same whenever it is read. A `Dataset` may draw its samples at random."""
+        return self._dataset is None
+
+    def take_into(self, rows: np.ndarray, room: Callable[[tuple[int, ...], Any], np.ndarray]) -> PyTree:
+        """These rows, at the start of the NumPy arrays that `room(a sample's shape, dtype)` makes."""
 
         def gather(column: Any, rows: np.ndarray) -> np.ndarray:
             column = column if isinstance(column, np.ndarray) else to_host(column)
-            batches = room((rows.shape[1], *column.shape[1:]), column.dtype)
-            if batches.dtype == column.dtype and column.flags.c_contiguous:  # else `take` would copy the column
-                column.take(rows, 0, batches[: len(rows)], "clip")
+            table = room(column.shape[1:], column.dtype)
+            if table.dtype == column.dtype and column.flags.c_contiguous:  # else `take` would copy the column
+                column.take(rows, 0, table[: len(rows)], "clip")
             else:
-                batches[: len(rows)] = column[rows]
-            return batches
+                table[: len(rows)] = column[rows]
+            return table
 
-        if self._dataset is None and all(isinstance(column, np.ndarray) for column in self._columns):
+        if self.are_arrays and all(isinstance(column, np.ndarray) for column in self._columns):
             return self._structure.unflatten([gather(column, rows) for column in self._columns])
-        return jax.tree.map(partial(gather, rows=np.arange(rows.size).reshape(rows.shape)), self.take(rows.ravel()))
+        return jax.tree.map(partial(gather, rows=np.arange(len(rows))), self.take(rows))
 
     def checksum(self) -> int:
-        """Of the length and, for arrays, of rows spread over it. A `Dataset` may draw its samples at random."""
+        """Of the length and, for arrays, of rows spread over it."""
         total = zlib.crc32(str(self.count).encode())
-        if self._dataset is None:
+        if self.are_arrays:
             rows = np.arange(0, self.count, -(-self.count // _ROWS_IN_A_CHECKSUM))
             for column in jax.tree.leaves(self.take(rows)):
                 total = zlib.crc32(to_host(column).tobytes(), total)
