@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from contextlib import AbstractContextManager
 from importlib import import_module
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ from mpfl.runners.grpc.member import join
 from mpfl.runners.remote.dispatch import compute_inline
 
 _MOST_RESTARTS = 3
-_POLLING_SECONDS = 0.05
+_POLLING_SECONDS = 0.25
+_MOST_AWAITED = 60  # Windows takes no more than 63
 
 
 class Orders(NamedTuple):
@@ -39,7 +41,7 @@ def main() -> None:
     """Take orders from the parent on standard input, and run the players until one fails or the parent lets go.
 
     It polls, in one thread. On Windows, starting a process or loading a DLL can hang while another thread reads a pipe
-    that was standard input, and one wait takes at most 63 processes.
+    that was standard input.
     """
     try:
         orders: Orders = pickle.load(sys.stdin.buffer)
@@ -71,7 +73,10 @@ def main() -> None:
                     if not read_failure(orders.folder):
                         _write_failure(orders.folder, MpflError(f"player {name!r} keeps dying, with status {status}"))
                     sys.exit(1)
-            time.sleep(_POLLING_SECONDS)
+            if running:
+                wait([process.sentinel for process in running.values()][:_MOST_AWAITED], _POLLING_SECONDS)
+            else:  # the run is about to end
+                time.sleep(_POLLING_SECONDS / 20)
     finally:
         for process in running.values():
             process.kill()
