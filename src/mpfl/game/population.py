@@ -197,6 +197,16 @@ def entries_of(players: Sequence[Player]) -> Iterator[tuple[int, Player | Popula
     return zip(players._starts, players.entries, strict=False) if isinstance(players, Players) else enumerate(players)
 
 
+def unnamed(players: Sequence[Player]) -> Sequence[Player]:
+    """The players without their populations' names, which the roster has. Names that alone give a length stay."""
+    if not isinstance(players, Players):
+        return players
+    return Players(
+        replace(entry, names=None) if isinstance(entry, Population) and arrays_of(entry.x0) else entry
+        for entry in players.entries
+    )
+
+
 def with_further_constraints(players: Sequence[Player]) -> Iterator[tuple[int, Player]]:
     """The players whose set is more than one that can be projected onto, with their places."""
     for first, entry in entries_of(players):

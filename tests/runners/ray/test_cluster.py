@@ -204,8 +204,13 @@ def test_an_actor_returns_one_sum_and_workers_without_a_gpu_see_none(cluster):
         return ((own - wish) ** 2 + own * others).sum()
 
     driver, wishes = os.getpid(), np.random.default_rng(0).uniform(size=(400, 3))
-    game = mpfl.Game([mpfl.Population(loss, np.zeros((400, 3)), params={"wish": wishes})], mpfl.Mean())
+    game = mpfl.Game(
+        [mpfl.Population(loss, np.zeros((400, 3)), params={"wish": wishes}, names=range(400))], mpfl.Mean()
+    )
     result = mpfl.solve(game, runner="ray")
+    np.testing.assert_allclose(result.x, mpfl.solve(game).x, atol=1e-8)
+    np.testing.assert_array_equal(result.check.deviations, result.x)
+    assert not np.shares_memory(result.check.deviations[0], result.x[0])
     assert 8 * result.transport["payload_bytes_up"] == result.bits_up * 2 / 400
     assert dict(map_unordered(lambda *_: os.environ["CUDA_VISIBLE_DEVICES"], None, [0])) == {0: ""}
 

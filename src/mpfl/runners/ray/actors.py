@@ -8,8 +8,10 @@ from typing import Any, Self
 
 import jax
 
+from mpfl.collector import collect_rarely
 from mpfl.errors import InputError, MpflError
 from mpfl.game.game import Game
+from mpfl.game.population import unnamed
 from mpfl.messages.message import Values
 from mpfl.rounds.compiled import site_for
 from mpfl.runners.job import Job
@@ -32,6 +34,7 @@ class SiteActor:
 
     def __init__(self, names: list[str], assignment: Parcel) -> None:
         compute_inline()
+        collect_rarely()
         self._names, self._assignment, self._enclosure = names, assignment, Enclosure()
         self._number = 0
         self._worker: Worker | None = None
@@ -70,8 +73,8 @@ class Actors:
         self.incoming: dict[int, Values] = {}
         # The names are stored once for all. The rest is pickled with the players, whose classes it must share.
         self._names, nameless = ray.put(job.roster.names), copy(job.roster)
-        nameless.names = []
-        assignments = ((nameless, job.method, job.seed, site, game.players[site.start : site.stop]) for site in sites)
+        nameless.names, players = [], unnamed(game.players)
+        assignments = ((nameless, job.method, job.seed, site, players[site.start : site.stop]) for site in sites)
         self._assignments = [ray.put(Portable(each, "the game", ray.cloudpickle)) for each in assignments]
         self._actors = {site: self._create(site) for site in range(len(sites))}
         self._unplaced = set(self._actors)

@@ -32,7 +32,9 @@ class Enclosure:
         return read_archive(io.BytesIO(self.arrays.pop("state", b"")))
 
     def keep_report(self, run: int, report: Snapshot) -> None:
-        self.arrays = report
+        self.arrays = dict(report)
+        if "deviations" in report and np.array_equal(report["deviations"], report["x"]):  # as when all are content
+            self.arrays["deviations"] = report["x"]  # which is then stored once
 
 
 class EnclosingTransport(Transport, Protocol):
