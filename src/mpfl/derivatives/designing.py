@@ -131,7 +131,7 @@ class _Search:
         usual = np.abs(start).mean() or 1.0
         self._range = np.where((width > 0) & (width < 1e3 * usual), width, np.abs(start) + usual)
         check, losses = first.solved.result.check, first.derivative.linearised.players.conditions.model.losses
-        self._searches |= losses.is_quadratic.all() and check is not None and not np.any(check.searched)
+        self._searches |= bool(losses.is_quadratic.all()) and check is not None and not np.any(check.searched)
         if self._searches:
             return self._iterate()
 

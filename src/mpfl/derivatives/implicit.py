@@ -25,7 +25,8 @@ class Derivative:
         self.linearised = Linearised(*solved)
         # A trace of all the parameters at once holds for any values of them.
         self._record = like._traced[0].record if like and like._is_traced_whole else None
-        self._traced = self._trace([leaf for leaf, place in enumerate(family.places) if place.stop > place.start])
+        leaves = [leaf for leaf, place in enumerate(family.places) if place.stop > place.start]
+        self._traced: list[Traced] = self._trace(leaves)
         self._differenced = self._difference()
 
     def forward(self, directions: np.ndarray) -> np.ndarray:

@@ -23,7 +23,8 @@ class Solved(NamedTuple):
     def of(game: Game, settings: dict[str, Any], searches: bool = True) -> "Solved":
         """Unless the players' check `searches`, it is only local."""
         runner = _Keeping(searches=searches)
-        result = solve(game, **{"progress": False, "runner": runner} | settings)
+        settings = {"progress": False, "runner": runner, **settings}
+        result = solve(game, **settings)
         match [work for site in runner.sites for work in site.works]:
             case [NewtonWork() as work]:
                 return Solved(game, result, Model(*work.functions))
