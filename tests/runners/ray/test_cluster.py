@@ -200,7 +200,7 @@ def test_a_worker_gets_its_gpu_a_scripts_classes_and_objects_from_the_store(clus
 
 def test_an_actor_returns_one_sum_and_workers_without_a_gpu_see_none(cluster):
     def loss(own, others, _, wish):
-        assert os.getpid() == driver or os.environ["CUDA_VISIBLE_DEVICES"] == ""
+        assert os.getpid() == driver or (os.environ["CUDA_VISIBLE_DEVICES"], jax.config.jax_platforms) == ("", "cpu")
         return ((own - wish) ** 2 + own * others).sum()
 
     driver, wishes = os.getpid(), np.random.default_rng(0).uniform(size=(400, 3))

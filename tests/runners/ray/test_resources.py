@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mpfl
-from mpfl.runners.ray.resources import least_bytes, sized, with_own_gpus_only
+from mpfl.runners.ray.resources import hiding_gpus, least_bytes, sized
 
 GB = 2**30
 NODES = [
@@ -50,7 +50,7 @@ def test_a_games_memory_counts_its_variables_and_each_table_once():
 
 
 def test_the_users_environment_is_kept():
-    options = {"runtime_env": {"pip": ["x"], "env_vars": {"A": "1"}}}
-    hidden = {"A": "1", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    assert with_own_gpus_only(options)["runtime_env"] == {"pip": ["x"], "env_vars": hidden}
-    assert with_own_gpus_only(options | {"num_gpus": 1})["runtime_env"] == options["runtime_env"]
+    options = {"runtime_env": {"pip": ["x"], "env_vars": {"JAX_PLATFORMS": "tpu"}}}
+    assert hiding_gpus({}) == {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    assert hiding_gpus(options) == {"CUDA_VISIBLE_DEVICES": ""}
+    assert hiding_gpus(options | {"num_gpus": 1}) == {}

@@ -1,6 +1,7 @@
 """Ray actors as the transport between a driver and its sites."""
 
 import logging
+import os
 import textwrap
 from collections.abc import Sequence
 from copy import copy
@@ -18,7 +19,7 @@ from mpfl.runners.job import Job
 from mpfl.runners.portable import Parcel, Portable
 from mpfl.runners.ray.connection import losses
 from mpfl.runners.ray.enclosures import Enclosure
-from mpfl.runners.ray.resources import with_own_gpus_only
+from mpfl.runners.ray.resources import hiding_gpus
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.dispatch import compute_inline
 from mpfl.runners.remote.schema import ProtocolError
@@ -32,7 +33,11 @@ _log = logging.getLogger(__name__)
 class SiteActor:
     """Builds its site at the first request, so that a fault in a player comes back as that request's error."""
 
-    def __init__(self, names: list[str], assignment: Parcel) -> None:
+    def __init__(self, names: list[str], assignment: Parcel, hiding: dict[str, str]) -> None:
+        os.environ.update(hiding)  # through Ray's `runtime_env`, each worker would start Python twice
+        if platform := hiding.get("JAX_PLATFORMS"):  # which JAX has read already
+            jax.config.update("jax_platforms", platform)
+            jax.config.update("jax_default_device", platform)  # for a worker in which an earlier task started JAX
         compute_inline()
         collect_rarely()
         self._names, self._assignment, self._enclosure = names, assignment, Enclosure()
@@ -112,8 +117,10 @@ class Actors:
 
     def _create(self, site: int, **overrides: Any) -> Any:
         try:
-            options = with_own_gpus_only({"scheduling_strategy": "SPREAD", **self._options, **overrides})
-            return self._ray.remote(**options)(SiteActor).remote(self._names, self._assignments[site])
+            options = {"scheduling_strategy": "SPREAD", **self._options, **overrides}
+            return self._ray.remote(**options)(SiteActor).remote(
+                self._names, self._assignments[site], hiding_gpus(options)
+            )
         except (TypeError, ValueError) as error:
             raise InputError(f"Ray does not take these options for an actor: {error}") from error
 

@@ -21,12 +21,13 @@ Nodes = Sequence[Mapping[str, Any]]
 _log = logging.getLogger(__name__)
 
 
-def with_own_gpus_only(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Ray shows all of a node's GPUs to a worker that has reserved none, and JAX would take most of their memory."""
-    if options.get("num_gpus"):
-        return dict(options)
-    environment = dict(options.get("runtime_env") or {})
-    return {**options, "runtime_env": environment | {"env_vars": _NO_GPU | (environment.get("env_vars") or {})}}
+def hiding_gpus(options: Mapping[str, Any]) -> dict[str, str]:
+    """The variables to set for a worker with these options, but for those that they set themselves.
+
+    Ray shows all of a node's GPUs to a worker that has reserved none, and JAX would take most of their memory.
+    """
+    given = (options.get("runtime_env") or {}).get("env_vars") or {}
+    return {} if options.get("num_gpus") else {name: value for name, value in _NO_GPU.items() if name not in given}
 
 
 def least_bytes(game: Game) -> int:

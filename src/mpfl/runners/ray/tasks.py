@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from mpfl.runners.portable import Parcel, Portable
 from mpfl.runners.ray.connection import connect, losses, plain_errors
-from mpfl.runners.ray.resources import most_cpus, with_own_gpus_only
+from mpfl.runners.ray.resources import hiding_gpus, most_cpus
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
@@ -26,7 +26,7 @@ def map_unordered(
     """
     ray = connect(address)
     # Ray's own retries do not count the kills by its memory monitor, so a task that fits on no node would never end.
-    task = ray.remote(**with_own_gpus_only({"max_retries": 0}))(_call)
+    task = ray.remote(max_retries=0, runtime_env={"env_vars": hiding_gpus({})})(_call)
     stored = ray.put(Portable((function, shared), "the work", ray.cloudpickle))
     running: dict[Any, tuple[int, Item, int, float]] = {}
 
