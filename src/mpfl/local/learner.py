@@ -140,9 +140,10 @@ class LocalLearner:
             self._train_privately(round)
             return None
 
-    def finish(self, round: int, loss: SupportsFloat | None) -> None:
-        """Wait for the steps, and look at what they did."""
+    def finish(self, round: int, pending: SupportsFloat | None) -> float | None:
+        """Wait for the steps, look at what they did, and return their loss."""
         with self._blaming():
+            loss = None if pending is None else np.asarray(pending).item()
             weights, self._shared = self.trainer.weights, self.shared()
             trained = self._shared if weights.shared == weights.trained else self.trainer.flat(weights.trained)
             if not (math.isfinite(0 if loss is None else loss) and math.isfinite(trained @ trained)):
@@ -153,6 +154,7 @@ class LocalLearner:
                 )
         self._samples_seen += self._steps * self._batch_size
         self._calls += self._steps * self._batch_size
+        return loss
 
     def validate(self, round: int) -> dict[str, float]:
         assert self.validation is not None

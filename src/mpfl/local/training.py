@@ -127,10 +127,9 @@ class Training(Work):
 
 def _train(members: list[LocalLearner], round: int) -> list[float]:
     """All are started before any is waited for, since JAX computes in the background. Returns the public losses."""
-    losses = [member.train(round) for member in members]
-    for member, loss in zip(members, losses, strict=True):
-        member.finish(round, loss)
-    return [float(loss) for loss in losses if loss is not None]
+    pending = [member.train(round) for member in members]
+    losses = [member.finish(round, each) for member, each in zip(members, pending, strict=True)]
+    return [loss for loss in losses if loss is not None]
 
 
 @contextmanager

@@ -45,9 +45,9 @@ class _Fixed(NamedTuple):
 def adam(learning_rate: float) -> optax.GradientTransformation:
     """Its moments are at least float32, since in half precision they underflow or stop changing."""
     inner, widened = optax.adam(learning_rate), partial(jax.tree.map, _widened)
-    return optax.GradientTransformation(
-        lambda params: inner.init(widened(params)),
-        lambda updates, state, params=None: inner.update(widened(updates), state),
+    return optax.GradientTransformation(  # under `jit`, so that later runs need not trace it again
+        jax.jit(lambda params: inner.init(widened(params))),
+        jax.jit(lambda updates, state, params=None: inner.update(widened(updates), state)),
     )
 
 
@@ -87,9 +87,8 @@ class JaxTrainer(Trainer):
             parameters = weights.only(weights.trained, [arrays[place] for place in weights.trained])
             self._optimizer_form: Any
             state, self._optimizer_form = jax.tree.flatten(self._optimizer.init(parameters))
-            self._state = _State(
-                [arrays[place] for place in weights.changing], jax.device_put(state), np.int32(0), np.float32(0)
-            )
+            self._no_steps = jax.device_put({"steps": np.int32(0), "mean": np.float32(0)})
+            self._state = _State([arrays[place] for place in weights.changing], jax.device_put(state), **self._no_steps)
             self._fixed = _Fixed([arrays[place] for place in self._frozen], None, None, np.float32(1))
 
     def observe(self, others: np.ndarray) -> None:
@@ -102,7 +101,7 @@ class JaxTrainer(Trainer):
 
     @_in_own_precision
     def train(self, samples: Samples, rows: np.ndarray, seed: int) -> Array:
-        state, fixed = self._state._replace(steps=np.int32(0), mean=np.float32(0)), self._seeded(seed)
+        state, fixed = self._state._replace(**self._no_steps), self._seeded(seed)
         if self._stepper is None:
             example = self._example(samples, rows.shape[1])
             size = sum(column.nbytes for column in jax.tree.leaves(example))
