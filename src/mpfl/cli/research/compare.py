@@ -144,7 +144,7 @@ def _methods(game: "Game", names: list[str], compressors: list[str], settings: d
     """Each method with those of the settings that it takes, and each compressed one with every compressor."""
     from mpfl.cli.names import parse_method
 
-    given = {"step_size": 1.0, "local_steps": 1} | settings
+    given: dict[str, Any] = {"step_size": 1.0, "local_steps": 1, **settings}
     return [
         parse_method(name, compressor=compressor, **{key: given[key] for key in _takes(name) if key in given})
         for name in names
