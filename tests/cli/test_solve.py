@@ -40,7 +40,7 @@ def test_json_has_the_scalars_the_strategies_and_the_summary(tmp_path):
 
     again = json.loads(mpfl("solve market.toml --json --set elasticity=0.4 --start out").stdout)
     assert again["converged"]
-    assert again["rounds"] < 0.8 * printed["rounds"]
+    assert again["rounds"] < printed["rounds"] / 2
 
 
 def test_the_readable_summary_shows_names_as_text(tmp_path):

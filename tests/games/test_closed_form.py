@@ -113,3 +113,13 @@ def test_owners_in_processes_of_their_own_take_the_same_steps(market):
 
     assert apart.settings["strategy"] == "market"
     np.testing.assert_allclose(apart.total, together.total, rtol=1e-7)
+
+
+@pytest.mark.parametrize("scale", [1.0, -3.0])
+def test_a_start_at_the_answer_or_outside_the_limits_leads_to_the_answer(market, scale):
+    game = market_game(market)
+    cold = mpfl.solve(game)
+    warm = mpfl.solve(game, start=[scale * x for x in cold.x])
+
+    np.testing.assert_allclose(warm.total, cold.total, rtol=1e-7)
+    assert scale < 0 or warm.rounds < cold.rounds

@@ -104,7 +104,7 @@ def test_a_saved_result_warm_starts_a_solve(tmp_path):
     cold = mpfl.solve(game)
     save_result(cold, tmp_path)
     warm = mpfl.solve(game, start=load_result(tmp_path))
-    assert warm.rounds < 0.8 * cold.rounds
+    assert warm.rounds < cold.rounds / 2
     np.testing.assert_allclose(np.concatenate(warm.x, axis=None), np.concatenate(cold.x, axis=None), atol=1e-3)
 
 

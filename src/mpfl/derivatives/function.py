@@ -66,7 +66,7 @@ class _Call:
     def roster(self) -> Roster:
         """Under `jax.jit` the shapes are needed before any value is known."""
         if self._roster is None:
-            with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            with jax.enable_x64(True), jax.core.eval_context():
                 self._roster = self.family.game(np.ones(self.family.size)).roster
         return self._roster
 

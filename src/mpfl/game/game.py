@@ -59,8 +59,8 @@ class Game:
         strategies, counts = {name: player.x0 for name, player in firsts.items()}, [count for *_, count in forms]
         self.roster = Roster(strategies, observe, shared, _contributions(firsts), repeats=(names, counts))
 
-    def specialised(self, method: Any) -> Any:
-        """The method that runs for this one from a cold start. A built-in game may know a quicker way to its steps."""
+    def specialised(self, method: Any, is_warm: bool) -> Any:
+        """The method that runs for this one. A built-in game may know a quicker way to its steps."""
         return method
 
     def __repr__(self) -> str:

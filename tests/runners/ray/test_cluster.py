@@ -171,7 +171,7 @@ def test_what_cannot_reach_a_worker_is_a_plain_error(cluster, tmp_path, monkeypa
     lock = threading.Lock()
     faults = {
         "a module that its worker cannot import: No module named 'only_here'$": import_module("only_here").loss,
-        "cannot be handed to another process: cannot pickle '_thread.lock' object$": lambda *_: lock.locked(),
+        "cannot be handed to another process: cannot pickle '_thread.lock' object(\n|$)": lambda *_: lock.locked(),
     }
     for fault, loss in faults.items():
         with pytest.raises(mpfl.InputError, match=fault):

@@ -155,7 +155,8 @@ class Conditions:
             found, blocks = model.sets.projection_derivatives(stacked, point[stacked.coordinates])
             nearest.append(found.ravel())
             jacobians.extend(np.where(np.isfinite(blocks).all((1, 2), keepdims=True), blocks, np.eye(blocks.shape[1])))
-        return np.concatenate(nearest), sparse.csr_array(sparse.block_diag(jacobians) if jacobians else (0, 0))
+        parts = list(map(sparse.coo_array, jacobians))
+        return np.concatenate(nearest), sparse.block_diag(parts, "csr") if parts else sparse.csr_array((0, 0))
 
     def _linearise(self, columns: sparse.csr_array, in_own: sparse.csr_array, in_others: sparse.csr_array) -> None:
         (sets, coupling, losses), x, kinks = self.model, self.x, self.kinks

@@ -95,6 +95,12 @@ class Assets(ABC):
         self.energy = float(self._rules.intercept * self.size.sum() / 100)
         self.dual = self._weight / self.slack
 
+    def approach(self, x: np.ndarray, closeness: float) -> None:
+        """Begin so much nearer to `x`, with a barrier as much lower."""
+        dx = (1 - closeness) * (np.clip(x, *self.limits[:, : len(x)]) - self.x)
+        self.x, self.slack = self.x + dx, self.slack + SIGNS * self.values(dx)
+        self.dual = closeness * self._weight / self.slack
+
     @property
     def has_room(self) -> bool:
         """Whether the start is strictly within all limits, as the barrier needs."""

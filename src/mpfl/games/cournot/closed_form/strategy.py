@@ -28,9 +28,10 @@ class Market(ClosedForm):
     """Of a period."""
     is_capped: bool
     rows: int
+    is_warm: bool
 
     def work(self, hosted: Hosted) -> Work:
-        return PartiesWork(hosted, self.hours)
+        return PartiesWork(hosted, self.hours, self.is_warm)
 
     def shapes(self, roster: Roster) -> tuple[int, tuple[int, ...]]:
         periods, side = self.days * HOURS // self.hours, (1 + self.is_capped + self.rows) * self.hours
@@ -59,10 +60,10 @@ class Market(ClosedForm):
 class MarketGame(Game):
     """A game of `Party` players."""
 
-    def specialised(self, method: Any) -> Any:
+    def specialised(self, method: Any, is_warm: bool) -> Any:
         if type(method.server) is not Newton or method.transforms:
             return method
         markets = [cast(Party, each).market for each in self.players]
         rules, hours = markets[0].rules, HOURS if any(each.has_ramps or len(each.stores) for each in markets) else 1
-        server = Market(method.server, rules.days, hours, rules.emissions_cap is not None, len(rules.limits))
+        server = Market(method.server, rules.days, hours, rules.emissions_cap is not None, len(rules.limits), is_warm)
         return replace(method, server=server)

@@ -21,6 +21,7 @@ from mpfl.local.coupling import Coupling
 from mpfl.local.hosted import Hosted, Work
 from mpfl.local.newton.blocks import dense_inverses
 from mpfl.local.newton.descent import project
+from mpfl.local.newton.protocol import WARM
 from mpfl.local.separable.work import Action
 from mpfl.local.sets import Sets
 from mpfl.messages.message import Values
@@ -42,7 +43,7 @@ class Party(Player):
 class PartiesWork(Work):
     """The players' half of the strategy `Market`. Sales are by hour, period and party."""
 
-    def __init__(self, hosted: Hosted, hours: int) -> None:
+    def __init__(self, hosted: Hosted, hours: int, is_warm: bool) -> None:
         parties = cast(Sequence[Party], hosted.players)
         self._hosted, self._markets = hosted, [each.market for each in parties]
         self._rules, self._conduct = self._markets[0].rules, float(not parties[0].is_competitive)
@@ -51,20 +52,15 @@ class PartiesWork(Work):
             stores = Storage(self._markets) if any(len(each.stores) for each in self._markets) else None
             kinds = generation(self._markets, hours), stores, consumption(self._markets, hours)
             self._assets: list[Assets] = [each for each in kinds if each is not None]
+            if is_warm:
+                self._approach(hosted.start)
         self._has_left = not all(each.has_room for each in self._assets)
         self._told: Values = {}
         self._sums: Values = {}
 
     @property
     def x(self) -> np.ndarray:  # type: ignore[override]
-        if self._has_left:
-            return self._hosted.start
-        strategies, sales = [], self._sales()
-        for place in range(len(self._markets)):
-            parts = [each.x[..., each.owner == place] for each in self._assets]
-            parts += [sales[..., [place]]] * self._states_sales(place)
-            strategies.append(np.hstack(list(map(self._as_rows, parts))))
-        return np.concatenate(strategies, axis=None)
+        return self._hosted.start if self._has_left else self._joined([each.x for each in self._assets], self._sales())
 
     def opening(self) -> Values:
         return {"unfit": int(self._has_left), "seen": np.nan_to_num(self._seen())}
@@ -162,6 +158,28 @@ class PartiesWork(Work):
         self._told, self._sums = part(snapshot, "told"), part(snapshot, "sums")
         for number, assets in enumerate(self._assets):
             vars(assets).update(part(snapshot, f"assets{number}"))
+
+    def _approach(self, start: np.ndarray) -> None:
+        """The inverse of `x` follows from where `x` puts each number."""
+        centres, ends = [each.x for each in self._assets], np.cumsum([each.x.size for each in self._assets])
+        numbered = np.split(np.arange(1, ends[-1] + 1), ends[:-1])
+        places = self._joined(
+            [own.reshape(x.shape) for own, x in zip(numbered, centres, strict=True)], 0 * self._sales()
+        )
+        given = np.bincount(places.astype(int), start)
+        for each, own in zip(self._assets, numbered, strict=True):
+            # An output that only its bounds tie down can leave them in one step, however near it begins.
+            is_free = self._hours == len(each.loads) == 1
+            each.approach(given[own].reshape(each.x.shape), WARM**3 if is_free else WARM)
+
+    def _joined(self, by_kind: list[np.ndarray], sales: np.ndarray) -> np.ndarray:
+        """The strategies, flat."""
+        strategies = []
+        for place in range(len(self._markets)):
+            parts = [x[..., each.owner == place] for each, x in zip(self._assets, by_kind, strict=True)]
+            parts += [sales[..., [place]]] * self._states_sales(place)
+            strategies.append(np.hstack(list(map(self._as_rows, parts))))
+        return np.concatenate(strategies, axis=None)
 
     def _states_sales(self, place: int) -> bool:
         return self._rules.states_sales and bool(self._markets[place].owners)
