@@ -199,7 +199,7 @@ def _require_equal_shapes(choice: Observation, names: Sequence[str], shapes: Seq
         if summed.shapes != expected.shapes:
             hint = (
                 ". If they differ in their number of units, use axis=0 or a contribution"
-                if isinstance(choice, Sum)
+                if isinstance(choice, Sum) and jax.tree_util.treedef_is_leaf(expected.structure)  # so no learner
                 else ""
             )
             raise InputError(
