@@ -28,7 +28,10 @@ class CannotSave(InputError):
 
 def write_archive(file: BinaryIO, snapshot: Snapshot) -> None:
     arrays: dict[str, Any] = {"version": np.array(FORMAT_VERSION), **snapshot}
-    np.savez(file, allow_pickle=False, **arrays)
+    with zipfile.ZipFile(file, "w") as archive:  # np.savez can refuse to pickle only from NumPy 2.2 on
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asanyarray(array), allow_pickle=False)
 
 
 def read_archive(source: Path | BinaryIO) -> Snapshot:
@@ -43,6 +46,7 @@ def read_archive(source: Path | BinaryIO) -> Snapshot:
                 for name in archive.namelist()
             }
         version = int(snapshot.pop("version"))
+        snapshot.pop("allow_pickle", None)  # which 0.1.0 stored under NumPy 2.1
     except PermissionError:
         raise
     except Exception as error:  # a damaged archive fails in any way
