@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import sparse
 
+from mpfl.blas import one_blas_thread
 from mpfl.game.roster import Roster
 from mpfl.local.separable.work import Action
 from mpfl.messages.message import Announcement, Message, Summed, Values
@@ -74,6 +75,7 @@ class ClosedForm(ServerStrategy):
             return asked | {"reach": vector, "energy": Summed(finite=False)}
         return asked | {"progress": Summed((3,), finite=False)}
 
+    @one_blas_thread()
     def step(self, state: Values, received: Values) -> tuple[Values, Announcement]:
         state, point, reading, observed = dict(state), state["point"], self.reading, self._observed
         assert reading is not None

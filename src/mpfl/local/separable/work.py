@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from mpfl.blas import one_blas_thread
 from mpfl.game.population import with_further_constraints
 from mpfl.local.check import allowed_distance
 from mpfl.local.hosted import Hosted, Work
@@ -56,6 +57,7 @@ class SeparableWork(Work):
     def opening(self) -> Values:
         return {"unfit": int(not self._is_fit), "seen": self.x.reshape(len(self._hosted.indices), -1).sum(0)}
 
+    @one_blas_thread()
     @np.errstate(all="ignore")
     def commit(self, announcement: Values) -> None:
         self._told, blocks = announcement, self._blocks
@@ -75,6 +77,7 @@ class SeparableWork(Work):
                 for block in blocks:
                     block.x = block.project(np.nan_to_num(block.x))
 
+    @one_blas_thread()
     @np.errstate(all="ignore")
     def propose(self, round: int) -> Values:
         self.oracle_calls = len(self._hosted.indices)

@@ -47,7 +47,7 @@ class SecondOrder:
         inputs, work = self._size + others, self._size + others + rows_read(group) + int(self.kink_sizes.sum())
         self._jacobians = Jacobians(len(group), inputs, self._size, work)
         is_small = len(group) * inputs * work <= _SMALL_WORK and group.loss.program.specialised
-        self._identity = np.eye(inputs) if is_small and not len(self.kink_sizes) else None
+        self._identity = jax.device_put(np.eye(inputs)) if is_small and not len(self.kink_sizes) else None
         self._known: tuple[Entries, Entries] | None = None
 
     def is_affordable(self) -> bool:

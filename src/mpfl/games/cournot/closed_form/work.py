@@ -11,6 +11,7 @@ from typing import cast
 
 import numpy as np
 
+from mpfl.blas import one_blas_thread
 from mpfl.game.player import Player
 from mpfl.games.cournot.closed_form.assets import Assets
 from mpfl.games.cournot.closed_form.storage import Storage
@@ -65,6 +66,7 @@ class PartiesWork(Work):
     def opening(self) -> Values:
         return {"unfit": int(self._has_left), "seen": np.nan_to_num(self._seen())}
 
+    @one_blas_thread()
     @np.errstate(all="ignore")
     def commit(self, announcement: Values) -> None:
         assets = self._assets
@@ -85,6 +87,7 @@ class PartiesWork(Work):
                 self._has_left = True
         self._told = announcement
 
+    @one_blas_thread()
     @np.errstate(all="ignore")
     def propose(self, round: int) -> Values:
         assets, self.oracle_calls = self._assets, len(self._markets)
