@@ -59,4 +59,5 @@ def _jitted(function: Callable[..., Any], structure: Any, statics: tuple[Hashabl
         return function(*fixed, *arguments)
 
     bound.__name__ = function.__name__
-    return jax.jit(bound)
+    # On a GPU the compiler would otherwise drop a message's rounding to float32.
+    return jax.jit(bound, compiler_options={"xla_allow_excess_precision": False})

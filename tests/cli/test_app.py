@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -51,7 +52,7 @@ def test_json_is_alone_on_standard_output_and_compiled_code_is_kept_privately(tm
 def test_a_truncated_entry_is_replaced_without_a_warning(tmp_path):
     script = "from mpfl.compile_cache import keep_compiled_code as k; k(); import jax; jax.jit(lambda x: x + 1)(1)"
     python("-c", script, cache=tmp_path)
-    entry = max((tmp_path / "mpfl/compiled").iterdir(), key=lambda path: path.stat().st_size)
+    entry = max(filter(Path.is_file, (tmp_path / "mpfl/compiled").iterdir()), key=lambda path: path.stat().st_size)
     entry.write_bytes(entry.read_bytes()[:100])
     assert "Warning" not in python("-c", script, cache=tmp_path).stderr
     assert entry.stat().st_size > 100

@@ -34,5 +34,7 @@ def test_chains_with_a_border_solve_as_the_dense_matrix_does(spread):
 def test_a_matrix_of_dense_blocks_is_solved_block_by_block():
     random = np.random.default_rng(0)
     order, side = random.permutation(90), random.normal(size=90)
-    matrix = sparse.block_diag(list(random.normal(size=(9, 10, 10))), format="csr")[order][:, order].tocsc()
+    matrix = sparse.block_diag(list(map(sparse.coo_array, random.normal(size=(9, 10, 10)))), format="csr")[order][
+        :, order
+    ].tocsc()
     np.testing.assert_allclose(matrix @ factorise(matrix)(side), side, atol=1e-10)

@@ -7,7 +7,8 @@ from mpfl.oracles.sparsity import Jacobians
 def test_a_large_sparse_jacobian_is_found_exactly_from_far_fewer_products_than_columns():
     random, size, used = np.random.default_rng(0), 5_001, []
     band = sparse.diags_array(list(random.normal(size=(3, size))), offsets=[0, 1, -24], shape=(size, size))
-    matrix = (band + sparse.random_array((size, size), density=1e-5, rng=random)).tocsr()
+    scattered = random.uniform(size=size**2 // 100_000), random.integers(size, size=(2, size**2 // 100_000))
+    matrix = (band + sparse.coo_array((scattered[0], tuple(scattered[1])), (size, size))).tocsr()
 
     def products(directions, members):
         used.append(len(directions))

@@ -61,7 +61,7 @@ def test_the_personalized_family_trains_in_private(study):
 
 def test_a_private_sites_rows_are_scaled_without_regard_to_each_other(study):
     before = mpfl.games.load(study).game.players[0].data["features"]
-    rows = pd.read_csv(study.parent / "a.csv")
+    rows = pd.read_csv(study.parent / "a.csv", float_precision="round_trip")
     rows.loc[0, "age"] = 1e6
     rows.to_csv(study.parent / "a.csv", index=False)
     after = mpfl.games.load(study).game.players[0].data["features"]

@@ -23,6 +23,7 @@ from mpfl.rounds.method import Method
 from mpfl.rounds.result import NotConverged, Progress, Result, Status
 from mpfl.rounds.run import Limits
 from mpfl.runners.job import Job, Runner
+from mpfl.runners.placement import placed
 from mpfl.server.accuracy import DEFAULT_TOL
 from mpfl.server.training import Train
 
@@ -38,7 +39,7 @@ def run(
     game: Game, method: Method | None = None, *, runner: str | Runner = "local", throw: bool = True, **settings: Any
 ) -> Result:
     """`solve`, for a method whose step size is known."""
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), placed(game):
         if game.roster.trains:
             game, job = _plan_training(game, method, **settings)
         else:
