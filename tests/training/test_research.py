@@ -61,8 +61,8 @@ def test_the_personalized_family_trains_in_private(study):
 
 def test_a_private_sites_rows_are_scaled_without_regard_to_each_other(study):
     before = mpfl.games.load(study).game.players[0].data["features"]
-    rows = pd.read_csv(study.parent / "a.csv", float_precision="round_trip")
-    rows.loc[0, "age"] = 1e6
+    rows = pd.read_csv(study.parent / "a.csv", dtype=str)
+    rows.loc[0, "age"] = "1000000"
     rows.to_csv(study.parent / "a.csv", index=False)
     after = mpfl.games.load(study).game.players[0].data["features"]
     np.testing.assert_array_equal(after[1:], before[1:])
