@@ -164,16 +164,15 @@ class PartiesWork(Work):
 
     def _approach(self, start: np.ndarray) -> None:
         """The inverse of `x` follows from where `x` puts each number."""
-        centres, ends = [each.x for each in self._assets], np.cumsum([each.x.size for each in self._assets])
-        numbered = np.split(np.arange(1, ends[-1] + 1), ends[:-1])
-        places = self._joined(
-            [own.reshape(x.shape) for own, x in zip(numbered, centres, strict=True)], 0 * self._sales()
-        )
-        given = np.bincount(places.astype(int), start)
+        numbered, first = [], 1  # 0 stands for the sales, which follow from the rest
+        for each in self._assets:
+            numbered.append(first + np.arange(each.x.size).reshape(each.x.shape))
+            first += each.x.size
+        given = np.bincount(self._joined(numbered, 0 * self._sales()).astype(int), start)
         for each, own in zip(self._assets, numbered, strict=True):
             # An output that only its bounds tie down can leave them in one step, however near it begins.
             is_free = self._hours == len(each.loads) == 1
-            each.approach(given[own].reshape(each.x.shape), WARM**3 if is_free else WARM)
+            each.approach(given[own], WARM**3 if is_free else WARM)
 
     def _joined(self, by_kind: list[np.ndarray], sales: np.ndarray) -> np.ndarray:
         """The strategies, flat."""
