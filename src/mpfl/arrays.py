@@ -30,6 +30,11 @@ def namespace(*arrays: Array) -> ModuleType:
     return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether it is an array of random keys, which NumPy cannot hold."""
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def to_numpy(tree: PyTree) -> PyTree:
     """Fetch a compiled function's results, unless they are being traced."""
     return jax.tree.map(lambda leaf: namespace(leaf).asarray(leaf), tree)

@@ -40,8 +40,8 @@ def solve(
         game: The game.
         method: The default is `auto()`, which has nothing to tune, and for learners `train()`.
         tol: The error to reach, as an estimate of ‖x − x*‖/‖x*‖. `None` runs the whole budget and is not a failure.
-        max_rounds: The most rounds to run. By default 10,000 with an accelerating server and 100,000 without, 50
-            for learners, and without limit if `max_bits` is given.
+        max_rounds: The most rounds to run. By default 10,000, but 100,000 for the paper's methods and 50 for
+            learners, and without limit if `max_bits` is given.
         max_bits: The most bits to send, up and down together.
         seed: Fixes all randomness. The same seed gives the same run.
         reference: A known equilibrium, as a list like `result.x`. It adds `error` to the history and changes nothing.

@@ -7,7 +7,7 @@ to the table that the server sends down, and the rule by which a player reads `o
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -17,6 +17,9 @@ from mpfl.arrays import Array, Part, namespace, to_numpy
 from mpfl.errors import InputError
 from mpfl.game.partition import Partition, classify
 from mpfl.game.shape import Shape, sizes_of
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 class View(Part):
@@ -154,17 +157,21 @@ class Neighbors(Observation):
 
     weights: Any
 
-    def bind(self, names: Sequence[str], shapes: Sequence[Shape]) -> View:
-        from scipy.sparse import csr_array  # slow to import, and only this observation needs it
+    def links(self) -> "csr_array":
+        """The weights without their diagonal."""
+        from scipy import sparse  # slow to import, and only this observation needs it
 
+        weights = sparse.csr_array(self.weights, dtype=np.float64)
+        return (sparse.tril(weights, -1) + sparse.triu(weights, 1)).tocsr()
+
+    def bind(self, names: Sequence[str], shapes: Sequence[Shape]) -> View:
         _require_equal_shapes(self, names, shapes, None)
         if np.shape(self.weights) != (len(names), len(names)):
             raise InputError(f"the neighbour weights have shape {np.shape(self.weights)} for {len(names)} players")
-        links = csr_array(self.weights, dtype=np.float64).tocoo()
+        links = self.links().tocoo()
         if not np.isfinite(links.data).all():
             raise InputError(f"player {names[links.row[np.argmin(np.isfinite(links.data))]]!r}: a weight is not finite")
-        kept = links.row != links.col
-        return _GraphView(links.row[kept], links.col[kept], links.data[kept], len(names))
+        return _GraphView(links.row, links.col, links.data, len(names))
 
 
 class _GraphView(View):

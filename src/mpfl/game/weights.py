@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpfl.arrays import Array, PyTree
+from mpfl.arrays import Array, PyTree, is_key
 from mpfl.errors import InputError
 from mpfl.game.shape import is_numeric
 from mpfl.text import some
@@ -34,7 +34,7 @@ def to_host(array: Any) -> np.ndarray:
         return (array.float() if array.is_floating_point() and array.itemsize < 4 else array).detach().cpu().numpy()
     if array.dtype is _FLOAT32:  # most are, and the tests below take longer than a small layer's copy
         return np.asarray(array)
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         return np.asarray(jax.random.key_data(array))
     narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
     return np.asarray(array, np.float32 if narrow else None)
@@ -42,7 +42,7 @@ def to_host(array: Any) -> np.ndarray:
 
 def like(values: np.ndarray, array: Array) -> Array:
     """The inverse of `to_host` for a JAX or NumPy `array`."""
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         return jax.random.wrap_key_data(jnp.asarray(values, np.uint32), impl=jax.random.key_impl(array))
     return values.astype(array.dtype)
 

@@ -88,7 +88,7 @@ class Check:
             length = owners.spread(np.where(largest > 1e-6 * size, largest, size))
             length = np.minimum(length, np.where(self._problem.is_fixed, np.inf, self.sets.upper - self.sets.lower))
             iterate = iterate if self._problem is self._lent else None
-            local, (value, gradient) = self._survey(objective, x, length, iterate), objective.evaluate(x)
+            local, (value, gradient) = self._measure(objective, x, length, iterate), objective.evaluate(x)
 
             self._soft_terms = partial(soft_terms, self._losses, x, others, owners.sum(local.terms * length))
 
@@ -149,7 +149,7 @@ class Check:
     def _has_hessians(self) -> bool:
         return self._losses.affords_hessians
 
-    def _survey(self, objective: OwnObjective, x: np.ndarray, length: np.ndarray, iterate: Iterate | None) -> _Local:
+    def _measure(self, objective: OwnObjective, x: np.ndarray, length: np.ndarray, iterate: Iterate | None) -> _Local:
         problem, owners = self._problem, self._owners
         if self._has_hessians:
             at = (iterate or begin(problem, objective, x))._replace(x=x)
@@ -211,7 +211,7 @@ class Check:
     ) -> Search:
         """Offer `best` what a wide search finds, with a descent from each of its starts where a loss is not convex."""
         hosted, sets, owners = self._hosted, self.sets, self._owners
-        places = np.arange(len(x)) - owners.spread(owners.starts)
+        places = owners.places()
 
         def streams(number: int) -> np.ndarray:
             own = randomness.derive(hosted.private_seed, randomness.Purpose.CHECK, hosted.indices, number + 3)

@@ -110,7 +110,7 @@ class Coupling:
     @cached_property
     def _not_own(self) -> np.ndarray:
         owners, indices = self.others_owners, self._indices
-        places = np.arange(len(owners.index)) - owners.spread(owners.starts)
+        places = owners.places()
         return places + owners.spread(self.roster.sizes[indices]) * (
             places >= owners.spread(self.roster.starts[indices])
         )

@@ -46,12 +46,7 @@ class Exchange:
         self.personal = not self.summed or self.active < self.players
         """Whether each learner has a view of its own."""
         self.divisor = self.players - 1 if isinstance(observe, Mean) else 1
-        self.links: Any = None
-        if isinstance(observe, Neighbors):
-            from scipy.sparse import csr_array, diags_array
-
-            links = csr_array(observe.weights, dtype=np.float32)
-            self.links = csr_array(links - diags_array(links.diagonal()))
+        self.links: Any = observe.links().astype(np.float32) if isinstance(observe, Neighbors) else None
         self._choose(compression or (30 if self.aggregated else 4))
 
     @cached_property

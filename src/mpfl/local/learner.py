@@ -1,6 +1,5 @@
 """One learner during `train`: its steps, its copy and its view."""
 
-import hashlib
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
+from mpfl import hashing
 from mpfl.errors import InputError, PlayerFailed
 from mpfl.game.learner import MOST_PRIVATE_ROUNDS, Learner, Steps
 from mpfl.game.weights import is_torch
@@ -219,7 +219,7 @@ class LocalLearner:
 
     def _seed(self, round: int) -> int:
         origin = int(self._hosted.private_seed), self.index, self._hosted.first_round + int(round)
-        return int.from_bytes(hashlib.sha256(repr(origin).encode()).digest()[:8])
+        return int.from_bytes(hashing.digest(repr(origin))[:8])
 
     def _train_privately(self, round: int) -> None:
         from mpfl.local.privacy import BudgetSpent

@@ -22,6 +22,10 @@ class Owners:
         """Where each player's entries begin, if they are joined in player order."""
         return np.cumsum(self.counts) - self.counts
 
+    def places(self) -> np.ndarray:
+        """Of each entry among its player's, if they are joined in player order."""
+        return np.arange(len(self.index)) - self.spread(self.starts)
+
     def sum(self, values: np.ndarray) -> np.ndarray:
         return self._reduce(np.add, values, np.float64)
 

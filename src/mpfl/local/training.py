@@ -1,6 +1,5 @@
 """The learners' half of `train`."""
 
-import hashlib
 import json
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mpfl import hashing
 from mpfl.errors import InputError
 from mpfl.game.learner import Learner, Spent, Steps
 from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, TURN, Exchange
@@ -37,7 +37,7 @@ class Training(Work):
         """Sums of bytes and of their squares, from which the server can tell whether everyone's bytes are the same."""
         starts, names = np.zeros((2, DIGEST_BYTES), np.int64), np.zeros((2, NAME_BYTES + 1), np.int64)
         for member in self._members.values():
-            starts += _moments(hashlib.sha256(member.shared().tobytes()).digest()[:DIGEST_BYTES])
+            starts += _moments(hashing.digest(member.shared())[:DIGEST_BYTES])
             if (own := member.metric_names()) is not None:
                 if len(text := json.dumps(sorted(own)).encode()) > NAME_BYTES:
                     raise InputError(f"player {member.name!r}: its metrics' names exceed {NAME_BYTES} characters")

@@ -1,6 +1,5 @@
 """Losses that JAX never traces: their authors supply the derivatives, on NumPy arrays."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl import hashing
 from mpfl.arrays import PyTree
 from mpfl.errors import PlayerFailed
 from mpfl.game.shape import Shape, flatten, holds_numbers
@@ -121,10 +121,10 @@ class FlatOracle:
 
 def checksum(tree: PyTree) -> int:
     """A CRC-32 of the numbers and the text in a pytree, which is the same in any process."""
-    total = 0
+    parts: list[Any] = []
     for leaf in flatten(tree)[0]:
         if isinstance(leaf, str | int):
-            total = zlib.crc32(str(leaf).encode(), total)
+            parts.append(str(leaf))
         elif holds_numbers(leaf) and (array := np.ascontiguousarray(leaf)).dtype.kind in "biufc":
-            total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
-    return total
+            parts.append(array)
+    return hashing.crc(*parts)

@@ -1,19 +1,17 @@
 """Noticing that a player's private knowledge has changed, without keeping it."""
 
-import re
-import zlib
 from typing import Any
 
 import jax
 import numpy as np
 
+from mpfl import hashing
 from mpfl.game.blame import blaming, naming
 from mpfl.game.learner import Learner
 from mpfl.game.weights import to_host
-from mpfl.hashing import octets
 from mpfl.local.hosted import Hosted
 from mpfl.oracles.jax.group import Group
-from mpfl.oracles.jax.program import Shared
+from mpfl.oracles.jax.program import is_shared
 from mpfl.oracles.training.samples import Samples
 
 
@@ -31,20 +29,11 @@ def _of_learner(name: str, learner: Any) -> int:
     with naming(name), blaming("its data cannot be read"):
         samples = Samples(learner.data, "data").checksum()
     privacy = learner.privacy and (learner.privacy.epsilon, learner.privacy.delta)
-    total = zlib.crc32(repr((samples, weights.changing, weights.shared, privacy)).encode())
-    for array in weights.arrays:
-        total = zlib.crc32(octets(to_host(array)), total)
-    return total
+    return hashing.crc(repr((samples, weights.changing, weights.shared, privacy)), *map(to_host, weights.arrays))
 
 
 def _of_group(group: Group, x0: np.ndarray) -> np.ndarray:
-    leaves, structure = jax.tree.flatten(group, is_leaf=lambda node: isinstance(node, Shared))
-    common = zlib.crc32(re.sub(r"0x[0-9a-f]+", "", str(structure)).encode())  # less the addresses of functions
-    for leaf in leaves:
-        if isinstance(leaf, Shared):
-            common = zlib.crc32(octets(leaf.array), common)
-    sums = [common] * len(group)
-    for leaf in [*leaves, x0]:
-        if not isinstance(leaf, Shared) and leaf.size:
-            sums = list(map(zlib.crc32, octets(leaf).reshape(len(group), -1), sums))
-    return np.array(sums, dtype=np.uint64)
+    leaves, structure = jax.tree.flatten(group, is_leaf=is_shared)
+    common = hashing.crc(hashing.without_addresses(structure), *(leaf.array for leaf in leaves if is_shared(leaf)))
+    own = [leaf for leaf in [*leaves, x0] if not is_shared(leaf) and leaf.size]
+    return hashing.crc_by_row(common, own, len(group))

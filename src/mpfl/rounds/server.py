@@ -118,7 +118,8 @@ class Server:
                 total += self._compressed_bytes
             elif message.counted:
                 each = math.prod(message.shape) if isinstance(message, Summed) else message.lengths
-                total += int(each.sum() if isinstance(each, np.ndarray) else each * players) * _itemsize(message.dtype)
+                numbers = int(each.sum() if isinstance(each, np.ndarray) else each * players)
+                total += numbers * np.dtype(message.dtype).itemsize
         return 8 * total
 
     def bits_down(self, announcement: Announcement) -> int:
@@ -142,7 +143,3 @@ def relaying(announcement: Announcement, uplink: Values) -> Announcement:
         name: entry._replace(encoded=uplink[entry.message]) if isinstance(entry, Relayed) else entry
         for name, entry in announcement.items()
     }
-
-
-def _itemsize(dtype: str) -> int:
-    return np.dtype(dtype).itemsize

@@ -43,9 +43,8 @@ class Rest(NamedTuple):
 
     def pushed(self, hosted: Hosted, owners: Owners, size: float) -> np.ndarray:
         """Up and down in turn, since a bound may block one side."""
-        places = np.arange(len(self.x)) - owners.spread(owners.starts)
         streams = randomness.derive(
-            hosted.private_seed, randomness.Purpose.PROBES, owners.spread(hosted.indices), places
+            hosted.private_seed, randomness.Purpose.PROBES, owners.spread(hosted.indices), owners.places()
         )
         length = np.abs(self.x) + size / np.sqrt(hosted.roster.dimension)
         return self.x + (-1) ** self.pushes * _PUSH * length * randomness.uniform(streams, ())

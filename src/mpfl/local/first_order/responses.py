@@ -13,9 +13,9 @@ from mpfl.local.first_order.metric import Metric, remeasure
 from mpfl.local.sketch import Sketch
 from mpfl.local.spg import minimise
 from mpfl.local.work import LocalWork, Proposal, Situation
-from mpfl.messages.compressors import require_count
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.kernels import kernel
+from mpfl.validation import require_count
 
 _MOST_EVALUATIONS = 200
 _MOST_PASSES = 6

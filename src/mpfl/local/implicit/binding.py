@@ -105,7 +105,7 @@ class Kinks:
             size, triplets = len(owners.index), []
             if len(players) and moved(np.random.default_rng(0).standard_normal(size)).any():
                 for place in range(owners.counts[players].max()):  # that entry of every player's, at once
-                    slopes = moved(1.0 * (np.arange(size) - owners.spread(owners.starts) == place))
+                    slopes = moved(1.0 * (owners.places() == place))
                     rows = np.flatnonzero(slopes)
                     triplets.append((slopes[rows], rows, owners.starts[players[rows]] + place))
             return assemble(triplets, (len(players), size))

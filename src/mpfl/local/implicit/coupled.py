@@ -75,6 +75,4 @@ def _observing(coupling: Coupling) -> sparse.csr_array:
         return -sparse.eye_array(size, format="csr") / coupling.divisor
     if not isinstance(observe, Neighbors):
         return picking_of(coupling.others(np.arange(size), 0.0), size)
-    weights = sparse.csr_array(observe.weights, dtype=np.float64)
-    links = weights - sparse.diags_array(weights.diagonal())
-    return sparse.kron(links, sparse.eye_array(size // len(coupling.roster)), format="csr")
+    return sparse.kron(observe.links(), sparse.eye_array(size // len(coupling.roster)), format="csr")

@@ -12,9 +12,9 @@ from mpfl.game.constraints import Constraint
 from mpfl.game.shape import Shape
 from mpfl.oracles.jax.callbacks import keeping_64_bits
 from mpfl.oracles.jax.derivatives import gradient_of, is_poolable, is_twice_differentiable
-from mpfl.oracles.jax.hosted import Hosted
 from mpfl.oracles.jax.kernels import kernel
 from mpfl.oracles.jax.objective import Objective
+from mpfl.oracles.jax.oracle_loss import OracleLoss
 from mpfl.oracles.jax.program import Plain, Program, Routine, Shared, is_shared, unwrap
 
 
@@ -45,13 +45,13 @@ class Group:
     @property
     def is_jax(self) -> bool:
         """Whether the loss is written in JAX, and is not a user's `Oracle`."""
-        return not isinstance(self.loss.program, Hosted)
+        return not isinstance(self.loss.program, OracleLoss)
 
     @property
     def has_second_derivatives(self) -> bool:
         """Whether the gradient has exact derivatives, in forward mode, both in `own` and in `others`."""
         program = self.loss.program
-        return program.has_second_derivatives if isinstance(program, Hosted) else is_twice_differentiable(program)
+        return program.has_second_derivatives if isinstance(program, OracleLoss) else is_twice_differentiable(program)
 
     @property
     def vectorises(self) -> bool:
@@ -60,26 +60,26 @@ class Group:
 
     def evaluate(self, x: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each member's mean loss over its table, up to terms without its own strategy, and the gradient of that."""
-        if isinstance(self.loss.program, Hosted):
+        if isinstance(self.loss.program, OracleLoss):
             return self.loss.program.each("evaluate", self.index, x, others)
         return to_numpy(_evaluate(self, x, others))
 
     def second_derivatives(self, x: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The dense Jacobians of each member's gradient in `own` and in `others`. An oracle's may be differences."""
-        if isinstance(self.loss.program, Hosted):
+        if isinstance(self.loss.program, OracleLoss):
             return self.loss.program.each("second_derivatives", self.index, x, others)
         return to_numpy(_second_derivatives(self, x, others))
 
     def squared_resolution(self, x: np.ndarray) -> float:
         """How far from `x`, squared, the members' best responses could lie unseen in the noise of black boxes."""
-        if not isinstance(program := self.loss.program, Hosted):
+        if not isinstance(program := self.loss.program, OracleLoss):
             return 0.0
         oracles = (program.oracles[index] for index in np.asarray(self.index).tolist())
         return sum(oracle.squared_resolution(own) for oracle, own in zip(oracles, x, strict=True))
 
     def raise_failure(self) -> None:
         """Raise what a member's oracle raised inside compiled code, which was handed NaN instead."""
-        if isinstance(self.loss.program, Hosted):
+        if isinstance(self.loss.program, OracleLoss):
             self.loss.program.raise_failure()
 
     def map(self, function: Callable[..., PyTree], *rows: PyTree) -> PyTree:

@@ -20,7 +20,7 @@ from mpfl.game.shape import Shape, flatten, holds_numbers
 from mpfl.oracles.black_box import BlackBox, FlatBlackBox
 from mpfl.oracles.jax.derivatives import gradient_of
 from mpfl.oracles.jax.group import Group
-from mpfl.oracles.jax.hosted import Hosted
+from mpfl.oracles.jax.oracle_loss import OracleLoss
 from mpfl.oracles.jax.program import Plain, Program, Routine
 from mpfl.oracles.jax.sets import TracedProjection
 from mpfl.oracles.jax.tracing import trace
@@ -124,9 +124,9 @@ class Intake:
         bounds = getattr(constraint, "lower", -endless), getattr(constraint, "upper", endless)
         oracle = kind(self.roster.names[index], player.loss, shapes, data, samples, params, bounds)
         form = shapes[0].size, shapes[1].size, bool(samples), oracle.has_second_derivatives
-        hosted: Hosted = self._once(("oracle", form), lambda: Hosted.of(*form))
-        hosted.oracles[index] = oracle
-        return Routine(hosted, (np.int64(index), np.int64(oracle.checksum())))
+        program: OracleLoss = self._once(("oracle", form), lambda: OracleLoss.of(*form))
+        program.oracles[index] = oracle
+        return Routine(program, (np.int64(index), np.int64(oracle.checksum())))
 
     def _shapes(self, index: int) -> tuple[Shape, Shape]:
         """Of `own` and of `others`."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from mpfl import randomness
 from mpfl.arrays import Array
 from mpfl.oracles.jax.derivatives import OTHERS, OWN, SAMPLE, gradient_of, is_quadratic
-from mpfl.oracles.jax.hosted import Hosted
+from mpfl.oracles.jax.oracle_loss import OracleLoss
 from mpfl.oracles.jax.program import Program, Routine, Values
 
 Batch = Array
@@ -85,7 +85,7 @@ class Objective:
         if self._loss.specialised:
             return jax.value_and_grad(self._mean_loss)(own, columns, weights)
         loss, sample = self._member.loss, list(columns.values())
-        if isinstance(self._loss, Hosted):
+        if isinstance(self._loss, OracleLoss):
             return self._loss.mean(loss.constants, own, self._others, sample, weights)
 
         # Differentiated innermost, as its author would: a custom rule may close over the sample.

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl.arrays import is_key
 from mpfl.game.blame import blaming
 from mpfl.game.constraints import Ball, Box, Constraint, FixedTotal, Simplex, split
 from mpfl.game.population import SETS, Population, arrays_of
@@ -58,8 +59,7 @@ def repeated(member: Group, index: np.ndarray) -> Group:
     def stacked(leaf: Any) -> Any:
         if isinstance(leaf, Literal):
             return Baked(leaf.value, leaf.dtype)
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return Shared(leaf) if is_key or np.ndim(leaf) else np.full(len(index), leaf)
+        return Shared(leaf) if is_key(leaf) or np.ndim(leaf) else np.full(len(index), leaf)
 
     return replace(jax.tree.map(stacked, member), index=index)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mpfl.arrays import PyTree
+from mpfl.arrays import PyTree, is_key
 from mpfl.errors import InputError
 from mpfl.game.blame import naming
 from mpfl.game.partition import Partition, classify
@@ -69,7 +69,7 @@ def _stack_leaf(column: tuple[Any, ...]) -> Any:
     if len(column) > 1 and np.ndim(first) > 0 and all(leaf is first for leaf in column):
         return Shared(first)
     if isinstance(first, jax.Array):
-        return jax.numpy.stack(column) if _is_key(first) else np.array(column)
+        return jax.numpy.stack(column) if is_key(first) else np.array(column)
     if len(column) == 1:
         return np.asarray(first)[None]
     return np.array([np.asarray(leaf) for leaf in column] if isinstance(first, Literal) else column)
@@ -87,14 +87,9 @@ def joined(groups: Sequence[Group]) -> Group:
     def join(first: Any, *others: Any) -> Any:
         if is_shared(first) or not others:
             return first
-        return (jax.numpy if _is_key(first) else np).concatenate([first, *others])
+        return (jax.numpy if is_key(first) else np).concatenate([first, *others])
 
     return jax.device_put(jax.tree.map(join, *groups, is_leaf=is_shared))
-
-
-def _is_key(leaf: Any) -> bool:
-    """Whether it is a random key, which NumPy cannot hold."""
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def members_of(places: np.ndarray | None, group: Group, *rows: PyTree) -> tuple[Any, ...]:

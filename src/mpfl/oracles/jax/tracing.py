@@ -1,6 +1,5 @@
 """Recording a user's function as a `Program`, with a signature that is equal only for equal computations."""
 
-import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, cast
@@ -10,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from mpfl import hashing
-from mpfl.arrays import Array
+from mpfl.arrays import Array, is_key
 from mpfl.oracles.jax.callbacks import calls_back, equations_in
 from mpfl.oracles.jax.program import Literal, Plain, Program, Routine, Step
 
@@ -55,9 +54,8 @@ def _plain(function: Callable[..., Sequence[Array]], closed: core.ClosedJaxpr, a
             jax.eval_shape(jax.vmap(function), *(jax.ShapeDtypeStruct((2, *form.shape), form.dtype) for form in forms))
         except Exception:  # such as a callback without a vmap_method
             vectorises = False
-    text = re.sub(r"0x[0-9a-f]+", "", str(closed))  # less the addresses of functions
     arrays = [_digest(each) for each in closed.consts if not isinstance(each, jax.Ref | jax.core.Tracer)]
-    digest = hashing.digest(f"{text}{arrays}").hex()
+    digest = hashing.digest(hashing.without_addresses(closed), str(arrays)).hex()
     return Plain(function, forms[:arguments], forms[arguments:], digest, calls_back(closed), vectorises)
 
 
@@ -161,6 +159,5 @@ def _rule(equation: core.JaxprEqn, order: int) -> Hashable:
 
 
 def _digest(constant: Any) -> Hashable:
-    is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
-    array = np.asarray(jax.random.key_data(constant) if is_key else constant)
+    array = np.asarray(jax.random.key_data(constant) if is_key(constant) else constant)
     return array.shape, array.dtype, hashing.digest(array)

@@ -13,7 +13,6 @@ from mpfl.local.first_order.disturbance import SIDES
 from mpfl.local.first_order.history import History
 from mpfl.local.first_order.work import AndersonWork, Order, Squares
 from mpfl.local.hosted import Hosted
-from mpfl.messages.compressors import require_count
 from mpfl.messages.message import Announcement, Compressed, Message, PerPlayer, Sliced, Summed, Values
 from mpfl.server.accuracy import yardstick
 from mpfl.server.first_order.accuracy import Accuracy
@@ -22,6 +21,7 @@ from mpfl.server.first_order.prices import Prices
 from mpfl.server.first_order.state import FIRST_PATIENCE, State, fill, flatten
 from mpfl.server.strategy import ServerStrategy, Setting
 from mpfl.status import Status
+from mpfl.validation import require_count
 
 _EPSILON = np.finfo(np.float64).eps
 _PROGRESS = 0.9

@@ -107,8 +107,7 @@ class Aggregation:
     @cached_property
     def _links(self) -> sparse.csr_array:
         assert isinstance(self._roster.observe, Neighbors)
-        weights = sparse.csr_array(self._roster.observe.weights, dtype=np.float64)
-        return weights - sparse.diags_array(weights.diagonal())
+        return self._roster.observe.links()
 
     @cached_property
     def _weighting(self) -> sparse.csr_array:
@@ -120,5 +119,5 @@ class Aggregation:
     @cached_property
     def _output_places(self) -> np.ndarray:
         layout, rows = self.layout, Owners.of(self.layout.rows)
-        row, seen = np.arange(len(rows.index)) - rows.spread(rows.starts), rows.spread(layout.seen)
+        row, seen = rows.places(), rows.spread(layout.seen)
         return np.where(row < seen, rows.spread(np.cumsum(layout.seen)) - seen + row, self.observed + row - seen)

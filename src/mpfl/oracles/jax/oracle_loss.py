@@ -21,7 +21,7 @@ _ONE_BY_ONE = partial(jax.pure_callback, vmap_method="sequential")
 
 
 @dataclass(frozen=True, eq=False)
-class Hosted(Plain):
+class OracleLoss(Plain):
     """The oracles of one form. A sample is a row number, and the constants are the player's index and a checksum."""
 
     has_second_derivatives: bool = False
@@ -29,15 +29,15 @@ class Hosted(Plain):
     failures: list[PlayerFailed] = field(default_factory=list, repr=False)
 
     @staticmethod
-    def of(size: int, others_size: int, has_data: bool, has_second_derivatives: bool) -> "Hosted":
+    def of(size: int, others_size: int, has_data: bool, has_second_derivatives: bool) -> "OracleLoss":
         def loss(own: Array, others: Array, *rest: Array) -> list[Array]:
-            return [hosted.mean(rest[-2:], own, others, [row[None] for row in rest[:-2]], None)[0]]
+            return [program.mean(rest[-2:], own, others, [row[None] for row in rest[:-2]], None)[0]]
 
         vectors = [jax.ShapeDtypeStruct((each,), np.float64) for each in (size, others_size)]
         number = jax.ShapeDtypeStruct((), np.int64)
         arguments = (*vectors, *[number] * has_data)
-        hosted = Hosted(loss, arguments, (number, number), "oracle", False, True, has_second_derivatives)
-        return hosted
+        program = OracleLoss(loss, arguments, (number, number), "oracle", False, True, has_second_derivatives)
+        return program
 
     def each(self, method: str, index: Array, x: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A method of `FlatOracle` for each of these players, stacked."""
