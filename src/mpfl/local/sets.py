@@ -140,6 +140,8 @@ class Sets:
         A set that is known only by its projection ignores the metric.
         """
         nearest = np.clip(x, self.lower, self.upper)
+        if not self._simple:
+            return nearest
         is_outside = self.owners.any(nearest != x) | (self.violation(nearest) > _ROUNDING)
         for group, places in self._simple:
             # The test spares most runs the compilation.

@@ -8,7 +8,9 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -88,10 +90,13 @@ def _svg(draw: Callable[[Axes], dict[str, Any]], height: float, width: float = 9
     """Call `draw`, which returns what the legend is to show."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(width, height), layout="constrained")
+        layout = ConstrainedLayoutEngine()
+        figure = FigureCanvasSVG(Figure(figsize=(width, height), dpi=72, layout=layout)).figure
         drawn = draw(figure.subplots())
         if len(drawn) > 1:
             figure.legend(drawn.values(), list(map(_label, drawn)), loc="outside right upper")
+        layout.execute(figure)
+        figure.set_layout_engine(None)  # or saving would draw it twice
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return svg.getvalue()

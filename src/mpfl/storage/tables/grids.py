@@ -74,7 +74,7 @@ def _text_rows(place: str, text: str, separator: str) -> Rows:
     line = 1
     try:
         for row in reader:
-            yield line, [cell.strip() for cell in row]
+            yield line, list(map(str.strip, row))
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{place}, row {line}: check the quotation marks from here on ({error}).") from None

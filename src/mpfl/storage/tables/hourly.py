@@ -1,6 +1,6 @@
 """Tables by day and hour, such as load."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 
@@ -49,16 +49,15 @@ def whole_days(table: Table, stamps: Stamps, columns: dict[str, np.ndarray]) -> 
     """The mean of each hour. A day with a step missing or repeated is refused, unless the spec says to skip it."""
     values = np.column_stack(list(columns.values()))
     known = ~np.isnan(values).any(axis=1)
-    rows_by_day: dict[str, list[int]] = {}
-    for index, day in enumerate(stamps.days.tolist()):
-        rows_by_day.setdefault(day, []).append(index)
-
-    whole, skipped = {}, []
-    for day, listed in rows_by_day.items():
-        rows = np.array(listed)[np.argsort(stamps.seconds[listed], kind="stable")]
+    whole: dict[str, np.ndarray] = {}
+    by_times: dict[bytes, list[str]] = {}  # most days have the same times, and so need no test of their own
+    skipped = []
+    for day, rows in _rows_by_day(stamps):
         filled = rows[known[rows]]
-        if not (fault := _fault(table, stamps, rows, filled)):
-            whole[day] = _hourly_means(stamps.seconds[filled], values[filled], stamps.at_end)
+        times = stamps.seconds[filled].tobytes()
+        if times in by_times or not (fault := _fault(table, stamps, rows, filled)):
+            whole[day] = filled
+            by_times.setdefault(times, []).append(day)
         elif table.spec.skip_incomplete_days:
             skipped.append(day)
         else:
@@ -76,7 +75,18 @@ def whole_days(table: Table, stamps: Stamps, columns: dict[str, np.ndarray]) -> 
     if skipped:
         table.notes.append(f"{table.place}: left out {counted(len(skipped), 'incomplete day')}: {some(skipped)}.")
     dates = [stamps.dates[day] for day in whole] if stamps.dates else None
-    return Hourly(np.array(list(whole.values())), list(whole), dates, table.notes)
+    means: dict[str, np.ndarray] = {}
+    for days in by_times.values():
+        rows = np.array([whole[day] for day in days])
+        means |= zip(days, _hourly_means(stamps.seconds[rows[0]], values[rows], stamps.at_end), strict=True)
+    return Hourly(np.array([means[day] for day in whole]), list(whole), dates, table.notes)
+
+
+def _rows_by_day(stamps: Stamps) -> Iterator[tuple[str, np.ndarray]]:
+    """The days in the table's order, each with its rows in order of time."""
+    labels, firsts, days = np.unique(stamps.days, return_index=True, return_inverse=True)
+    order, by_first = np.lexsort((stamps.seconds, firsts[days])), np.argsort(firsts)
+    return zip(labels[by_first].tolist(), np.split(order, np.cumsum(np.bincount(days)[by_first])[:-1]), strict=True)
 
 
 def _fault(table: Table, stamps: Stamps, rows: np.ndarray, filled: np.ndarray) -> tuple[int, str] | None:
@@ -102,10 +112,10 @@ def _fault(table: Table, stamps: Stamps, rows: np.ndarray, filled: np.ndarray) -
 
 
 def _hourly_means(seconds: np.ndarray, values: np.ndarray, at_end: bool) -> np.ndarray:
-    """Each value counts for as long as its step lasts."""
+    """For days with these times. Each value counts for as long as its step lasts."""
     edges = np.append(0, seconds) if at_end else np.append(seconds, DAY)
     weighted = values * (np.diff(edges) / HOUR)[:, None]
-    return np.add.reduceat(weighted, np.searchsorted(edges, np.arange(0, DAY, HOUR)))
+    return np.add.reduceat(weighted, np.searchsorted(edges, np.arange(0, DAY, HOUR)), axis=1)
 
 
 def hourly_sheet(name: str, columns: dict[str, np.ndarray], days: Sequence[str] = ()) -> Sheet:

@@ -1,11 +1,10 @@
 """Finding a table in a file: the header is the first row that has the columns asked for."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from mpfl.collector import collector_paused
 from mpfl.errors import InputError
 from mpfl.storage.tables.grids import Cell, Grid, open_grids
 from mpfl.storage.tables.headings import Headings
@@ -32,22 +31,10 @@ class _Header:
 def read_table(spec: TableSpec, *wanted: Wanted) -> Table:
     """Read every row under the header that has the `wanted` columns. Only empty rows go without a word."""
     choices = [(names,) if isinstance(names, str) else names for names in (*wanted, *spec.columns)]
-    with _collector_paused(), open_grids(spec) as grids:
+    with collector_paused(), open_grids(spec) as grids:
         table = _read_body(spec, _choose_header(spec, grids, choices))
     table.refuse_grand_total()
     return table
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Rows hold no cycles, yet a list for each would set off full collections that double the time."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
 
 
 def _choose_header(spec: TableSpec, grids: list[Grid], wanted: list[tuple[str, ...]]) -> _Header:

@@ -1,8 +1,10 @@
 """The day and the time of each row of a table, and whether that time starts or ends the row's step."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
+from functools import cache
 
 import numpy as np
 
@@ -87,13 +89,15 @@ def _local_time(table: Table, column: str, index: int, text: str) -> str:
 
 def _day_labels(table: Table, column: str) -> list[str]:
     # With both, `day` is a day of the month or week, and only `date` tells the days apart.
-    if "date" in table and column != "date":
-        return [re.sub(r"[ T]00:00(:00)?$", "", text) for text in table.texts("date")]
-    if "day" not in table:
+    names = ["date"] if "date" in table and column != "date" else ["year", "month", "day"]
+    if names[-1] not in table:
         return [""] * len(table)
-    days = list(zip(*(table.texts(name) for name in ("year", "month", "day") if name in table), strict=True))
-    labels = {day: re.sub(r"[ T]00:00(:00)?$", "", "-".join(day)) for day in set(days)}
-    return [labels[day] for day in days]
+
+    @cache
+    def label(*parts: str) -> str:
+        return re.sub(r"[ T]00:00(:00)?$", "", "-".join(parts))
+
+    return list(map(label, *(table.texts(name) for name in names if name in table)))
 
 
 def _starts(table: Table, column: str, texts: list[str]) -> np.ndarray:
@@ -109,7 +113,7 @@ def _hours(table: Table, column: str, days: list[str]) -> np.ndarray:
         return hours
     if "minute" in table:
         return hours + table.numbers("minute")[0] / 60
-    steps = int(np.median(np.unique(days, return_counts=True)[1]))
+    steps = int(np.median(list(Counter(days).values())))
     if days[0] and steps in _PERIODS and hours.max() >= steps - 1:
         table.notes.append(f"{table.place}: took {table.heading(column)!r} to number {steps} steps of each day.")
         return np.minimum(hours * 24 / steps, 24)  # a day on which the clocks go back repeats its last step

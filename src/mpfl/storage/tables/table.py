@@ -94,7 +94,8 @@ class Table:
     def texts(self, column: str) -> list[str]:
         """The column as text, with no empty cell."""
         texts = list(map(lru_cache(maxsize=None, typed=True)(as_text), self.cells(column)))  # most are repeated
-        self.require(column, np.array([bool(text) for text in texts]), "is empty.")
+        if not all(texts):
+            self.require(column, np.array(texts) != "", "is empty.")
         return texts
 
     def names(self, column: str, *, unique: bool) -> list[str]:
@@ -175,7 +176,7 @@ class Table:
             return np.inf if str(cell).lower() == "inf" else read_number(cell, decimal)
 
         cells, values = self._cells_at(position), None
-        if decimal == "." and not any("_" in cell for cell in cells if isinstance(cell, str)):  # Python reads 1_0
+        if decimal == "." and "_" not in "".join([cell for cell in cells if type(cell) is str]):  # Python reads 1_0
             with suppress(ValueError):
                 values = np.array(cells, dtype=float)
         if values is None:
@@ -196,14 +197,14 @@ class Table:
         """The mark of the first cell that can be read in one way only."""
         doubtful = None
         for position in positions:
-            for index, cell in enumerate(self.columns[position]):
+            for cell in dict.fromkeys(self.columns[position]):
                 if isinstance(cell, str) and ("." in cell or "," in cell):
                     marks = decimal_marks(cell)
                     if len(marks) == 1:
                         return marks
                     # Programs that write points between thousands also write semicolons between cells.
                     if marks and not doubtful and ("," in cell or self.separator == ";"):
-                        doubtful = index, self.headings[position], cell
+                        doubtful = self.columns[position].index(cell), self.headings[position], cell
         if doubtful:
             index, heading, cell = doubtful
             readings = " or ".join(f"{read_number(cell, mark):.12g}" for mark in ".,")
