@@ -120,6 +120,12 @@ def test_a_roster_keeps_its_shared_constraint(tmp_path, monkeypatch):
     assert [*result.x[0], *result.x[1], *result.multipliers] == pytest.approx([0, 2, 6], abs=1e-5)
 
 
+def test_a_python_file_may_load_another(script, tmp_path):
+    variant = tmp_path / "variant.py"
+    variant.write_text(f"import mpfl\ngame = mpfl.games.load({script('game = make(3)')!r}).game\n{SCRIPT}")
+    assert len(load(variant).game.players) == 3
+
+
 def test_a_python_file_may_import_its_neighbours_and_summarise(script, tmp_path):
     (tmp_path / "beside_the_game.py").write_text("PLAYERS = 3")
     lines = "from beside_the_game import PLAYERS\ngame = make(PLAYERS)\nsummary = lambda result: {'n': len(result.x)}"

@@ -133,12 +133,14 @@ def _run(path: Path) -> dict[str, Any]:
         sys.path.insert(0, folder)
     # Dataclasses look their module up while they are defined. Once it is gone, its functions travel to other
     # processes by value.
-    sys.modules[module.__name__] = module
+    outer, sys.modules[module.__name__] = sys.modules.get(module.__name__), module
     try:
         with blamed_on(path):
             exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
     finally:
         del sys.modules[module.__name__]
+        if outer:  # the file that is loading this one
+            sys.modules[module.__name__] = outer
     return vars(module)
 
 
