@@ -147,9 +147,10 @@ def test_what_cannot_be_split_safely_is_refused_and_nothing_is_left(tmp_path):
     spec = whole_game("python", tmp_path / "whole")
     with pytest.raises(mpfl.InputError, match="not an empty folder"):
         split(spec, tmp_path)
-    spec.write_text(IN_PARTS.replace("data/", "../whole/data/"))
-    with pytest.raises(mpfl.InputError, match="not a file in its folder"):
-        split(spec, tmp_path / "parts")
+    for faulty in (IN_PARTS.replace("data/", "../whole/data/"), IN_PARTS.replace("else []", "else [None]")):
+        spec.write_text(faulty)
+        with pytest.raises(mpfl.InputError, match="not a file in its folder"):
+            split(spec, tmp_path / "parts")
     spec.write_text(IN_PARTS.replace("roster =", "other ="))
     with pytest.raises(mpfl.InputError, match="cannot be split"):
         split(spec, tmp_path / "parts")

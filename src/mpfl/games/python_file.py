@@ -96,7 +96,7 @@ class PythonFile(Source):
         return summary if isinstance(summary, Summary) else Summary(summary, headlines=summary)
 
     def _files(self, name: str | None) -> list[str]:
-        files = self._value("files", list, name) if "files" in self.defined else []
+        files = list(map(str, self._value("files", list, name))) if "files" in self.defined else []
         for file in map(Path, files):
             if file.is_absolute() or ".." in file.parts or not (self.path.parent / file).is_file():
                 raise InputError(f"{self.path}: files({name!r}) lists {file}, which is not a file in its folder.")
