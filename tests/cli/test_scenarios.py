@@ -8,6 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 from mpfl.cli.app import app
+from mpfl.games.scenarios import Scenario, compared
+from mpfl.status import Status
+from mpfl.summary import Summary
 from tests.games import central
 from tests.games.samples import EXAMPLE, columns_of
 
@@ -64,3 +67,8 @@ def test_a_scenario_without_an_equilibrium_is_marked_and_left_out_of_the_charts(
 def test_faulty_scenarios_are_refused_before_any_is_solved(options, message):
     run = scenarios(options)
     assert (run.exit_code, message in run.stderr, "converged" in run.stderr) == (2, True, False)
+
+
+def test_a_varied_key_keeps_its_column_when_an_outcome_has_its_name():
+    table = compared([Scenario({"rounds": 77}, Status.CONVERGED, "", 9, Summary())]).sheets[-1]
+    assert (table.header, list(table.rows())) == (["rounds", "converged", "rounds (outcome)"], [("77", True, 9)])

@@ -97,12 +97,7 @@ def compared(scenarios: Sequence[Scenario]) -> Summary:
     header = [", ".join(scenarios[0].settings), *labels]
     overview = Sheet("overview", "Headlines", header, [["Status", "Rounds", *captions], *verdicts], True, True)
 
-    rows = [
-        {key: _spelled(value) for key, value in each.settings.items()}
-        | {"converged": each.converged, "rounds": each.rounds}
-        | {f"{key} (outcome)" if key in each.settings else key: value for key, value in each.figures().items()}
-        for each in scenarios
-    ]
+    rows = list(map(_row, scenarios))
     keys = _keys(rows)
     table = Sheet("scenarios", "Every figure", keys, [[row.get(key) for row in rows] for key in keys])
 
@@ -113,6 +108,12 @@ def compared(scenarios: Sequence[Scenario]) -> Summary:
         if all(isinstance(value, Real) for value in values) and len({*values} - {np.nan}) > 1:
             charts.append(Chart(caption, "bars", list(solved), {caption: np.array(values, dtype=float)}, caption))
     return Summary(sheets=[overview, table], charts=charts)
+
+
+def _row(scenario: Scenario) -> dict[str, Any]:
+    settings = {key: _spelled(value) for key, value in scenario.settings.items()}
+    outcomes = {"converged": scenario.converged, "rounds": scenario.rounds} | scenario.figures()
+    return settings | {f"{key} (outcome)" if key in settings else key: value for key, value in outcomes.items()}
 
 
 def _overlays(scenarios: dict[str, Scenario]) -> list[Chart]:
