@@ -58,6 +58,7 @@ def test_a_scenario_without_an_equilibrium_is_marked_and_left_out_of_the_charts(
     ("options", "message"),
     [
         ("--vary elasticity", "--vary takes KEY=A,B"),
+        ("--vary elasticity=, --vary reference_price=9", "--vary takes KEY=A,B"),
         ("--vary elasticity=0.3,-1", "With elasticity = -1: market.toml: elasticity = -1: it should be greater than 0"),
         ("--vary elastisity=0.3", "Did you mean 'elasticity'?"),
         ("--vary elasticity=0.3 --set elasticity=1", "both set and varied"),

@@ -77,11 +77,11 @@ def _varied(assignments: list[str]) -> dict[str, list[Any]]:
     varied: dict[str, list[Any]] = {}
     for assignment in assignments:
         key, _, listed = map(str.strip, assignment.partition("="))
-        if not (key and listed):
-            raise InputError(f"--vary takes KEY=A,B,…, not {assignment!r}.")
         values = options.chosen_settings([f"value=[{listed}]"])["value"]
         if not isinstance(values, list):
             values = [options.chosen_settings([f"value={text}"])["value"] for text in listed.split(",") if text.strip()]
+        if not (key and values):
+            raise InputError(f"--vary takes KEY=A,B,…, not {assignment!r}.")
         for value in values:
             if value not in varied.setdefault(key, []):
                 varied[key].append(value)
