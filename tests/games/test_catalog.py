@@ -41,8 +41,10 @@ def test_builders_stay_functions_once_their_modules_are_imported():
         ("a = { " + "'b'.\"c\" . " * 50_000 + "d = 1 }", "nests its values too deeply"),
         ("a = " + "1" * 5_000, "is not valid TOML"),
         (template("personalized").read_text() + "holdout_seed = 3", "'holdout_seed' stands below [sites]"),
+        (template("personalized").read_text() + "east = { pth = 'a' }", "'sites.east.pth'. Did you mean 'path'?"),
+        (template("personalized").read_text() + "[privacy]\nclip = 1", "'privacy.clip'. The keys are epsilon, delta."),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_wrong_game_file_is_refused_with_the_key(tmp_path, text, message):
     shutil.copytree(EXAMPLE.parent, tmp_path, dirs_exist_ok=True)

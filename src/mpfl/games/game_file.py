@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -84,18 +84,19 @@ class GameFile(BaseModel, Source):
             file = cls.model_validate(keys, context={"folder": path.parent if path else Path()})
         except ValidationError as error:
             faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-            raise InputError(f"{place}: " + " ".join(map(cls._word, faults[:5]))) from None
+            raise InputError(f"{place}: " + " ".join(map(cls._explain, faults[:5]))) from None
         file._place = place
         return file
 
     @classmethod
-    def _word(cls, fault: Any) -> str:
+    def _explain(cls, fault: Any) -> str:
         *parents, last = map(str, fault["loc"])
         key = ".".join([*parents, last])
         if fault["type"] == "missing":
             return f"The key {key!r} is missing."
         if fault["type"] == "extra_forbidden":
-            known = [name for name in (TableSpec if parents else cls).model_fields if name != "data"]
+            model = _model_in(cls.model_fields[parents[0]].annotation) if parents else cls
+            known = [name for name in model.model_fields if name != "data"]
             return f"There is no key {key!r}." + (suggest(last, known) or f" The keys are {some(known, 20)}.")
         if parents and last in cls.model_fields and not isinstance(fault["input"], str | dict):
             return f"{last!r} stands below [{parents[0]}], so it counts as a part of it. Move it above."
@@ -140,6 +141,11 @@ class GameFile(BaseModel, Source):
         public = Part(keys, public.sheets, public.texts)
         players: dict[str, Share] = {name: partial(_write, public, part) for name, part in own.items()}
         return partial(_write, public, Part({}, [])), players
+
+
+def _model_in(annotation: Any) -> type[BaseModel]:
+    """The `Model` of `Model`, `Model | None` or `dict[str, Model]`."""
+    return next(each for each in get_args(annotation) or [annotation] if issubclass(each, BaseModel))
 
 
 def read_keys(path: Path) -> dict[str, Any]:
