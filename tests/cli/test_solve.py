@@ -109,6 +109,13 @@ def test_output_never_replaces_the_games_own_tables(tmp_path):
     assert load_result(".").converged
 
 
+def test_a_run_whose_result_could_not_be_saved_is_not_started(tmp_path):
+    (tmp_path / "result.npz").write_text("mine")
+    run = mpfl("solve market.toml --out .")
+    assert (run.exit_code, "Cannot save result.npz" in run.stderr) == (2, True)
+    assert not (tmp_path / "history.csv").exists()
+
+
 @central.needs_shared("rts_gmlc")
 def test_the_papers_method_solves_the_rts_market():
     method = "--method c-pearl-svrg --step-size 0.1 --local-steps 20 --batch-size 8 --compressor randk:200"

@@ -60,7 +60,7 @@ def solve(
         output.print_notes(loaded.notes)
         derivatives = Derivatives(game, sensitivity or [], replaced)
         if run.out:
-            result_destination(run.out).prepare()
+            result_destination(run.out, loaded.inputs).prepare(["result.npz"])  # the rest can be written from it
         result = loaded.solve(
             recipe,
             seed=run.seed,
