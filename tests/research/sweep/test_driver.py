@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import NonlinearConstraint
 
 import mpfl
 from mpfl.research.sweep import rerun
@@ -105,6 +106,11 @@ def test_theory_steps_and_a_method_without_steps():
     assert all(curve.step_size == promise.fastest().step_size for curve, promise in promises.items())
     with pytest.raises(mpfl.InputError, match="does not name one curve"):
         runs.curve("pearl-sgd")
+
+
+def test_a_game_beyond_the_paper_has_no_guarantees():
+    game = scalar_game(lambda x, _: x**2, constraint=NonlinearConstraint(lambda own: own**3, 0.5, 2))
+    assert mpfl.sweep(game, mpfl.auto(), seeds=1, max_rounds=1, reference=[np.zeros(1)]).guarantees(game) == {}
 
 
 def test_methods_that_differ_in_their_compressor_are_named_after_it():

@@ -15,6 +15,7 @@ import pandas as pd
 from mpfl.errors import InputError
 from mpfl.game.game import Game
 from mpfl.research import theory
+from mpfl.research.operator import beyond_the_paper
 from mpfl.research.sweep.curve import Curve
 from mpfl.research.sweep.grid import Setting
 from mpfl.research.sweep.trial import COSTS, FLOOR, READINGS, Outcome
@@ -136,6 +137,8 @@ class Sweep:
 
     def guarantees(self, game: Game, constants: theory.Constants | None = None) -> dict[Curve, theory.Guarantee]:
         """The guarantee of each of `curves` that the theorem covers, for the `bounds` of a plot."""
+        if isinstance(game, Game) and beyond_the_paper(game):
+            return {}
         constants, found = constants or theory.constants(game), {}
         for each in self._best if constants.strongly_monotone else []:
             with suppress(NotCovered):
