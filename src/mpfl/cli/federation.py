@@ -194,7 +194,7 @@ def join(
     """
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
-    from mpfl.rounds.result import Status
+    from mpfl.report.wording import succeeded
     from mpfl.runners.grpc.identity import Identity
     from mpfl.runners.grpc.member import join as join_federation
     from mpfl.runners.remote.dispatch import compute_inline
@@ -235,7 +235,7 @@ def join(
     else:
         typer.echo(f"The run has ended after {outcome.rounds:,} rounds: {outcome.status.replace('_', ' ')}.")
         typer.echo(printable(f"The strategy of {name} is " + (f"saved in {out}." if out else json.dumps(content["x"]))))
-    raise typer.Exit(0 if outcome.status in (Status.CONVERGED, Status.COMPLETED, Status.STOPPED) else 1)
+    raise typer.Exit(0 if succeeded(outcome.result) else 1)
 
 
 def _starting_from(player: "Player", name: str, folder: Path) -> "Player":

@@ -15,6 +15,7 @@ from mpfl.errors import InputError
 from mpfl.game.observation import Neighbors
 from mpfl.game.roster import Roster
 from mpfl.game.shape import Shape
+from mpfl.text import some
 
 _ABSENT = object()
 
@@ -62,10 +63,9 @@ def difference(first: Any, second: Any, places: tuple[str, str], path: str = "")
     return next(difference(one, other, places, inner) for inner, one, other in pairs if one != other)
 
 
-def named(players: Sequence[str], most: int = 5) -> str:
+def named(players: Sequence[str]) -> str:
     """Such as `player 'north'` or `players 'a', 'b' and 30 more`."""
-    more = f" and {len(players) - most:,} more" if len(players) > most else ""
-    return f"player{'s' if len(players) > 1 else ''} {', '.join(map(repr, players[:most]))}{more}"
+    return f"player{'s' if len(players) > 1 else ''} {some(list(map(repr, players)), 5)}"
 
 
 def _shown(value: Any) -> str:

@@ -158,9 +158,9 @@ def to_json(value: Any) -> Any:
     return str(value) if children is None else {str(key): to_json(child) for key, child in children}
 
 
-def write_json(path: Path, content: Any, *, private: bool = False) -> None:
+def write_json(path: Path, content: Any) -> None:
     """Write JSON values atomically."""
-    with atomic_write(path, private=private) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 

@@ -33,10 +33,6 @@ class Assets:
     def __len__(self) -> int:
         return len(self.unit)
 
-    def by_owner(self) -> dict[str, np.ndarray]:
-        """The positions of each owner's units, with owners in order of first appearance."""
-        return positions_by(self.owner)
-
     def take(self, positions: np.ndarray) -> Self:
         """Some of the units, in the order given."""
         return replace(self, **self._columns(positions))
@@ -47,7 +43,7 @@ class Assets:
 
     def in_player_order(self) -> Self:
         """The units in the order in which they stand in the joint strategy."""
-        return self.take(np.concatenate(list(self.by_owner().values())))
+        return self.take(np.concatenate(list(positions_by(self.owner).values())))
 
     def sheet(self, name: str) -> Sheet:
         """The units as a table that reads back."""
