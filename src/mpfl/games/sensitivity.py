@@ -28,7 +28,7 @@ Figures = dict[tuple[Any, ...], float]
 """Numbers, by the keys and places that lead to them."""
 
 _STEP = 1e-4
-"""Relative. It is longer than for the conditions, since a summary may hold results of solves of its own."""
+"""The relative step of the differences. It is long, since a summary's own solves are exact only to their tolerance."""
 
 
 @dataclass(frozen=True)

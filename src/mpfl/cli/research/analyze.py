@@ -74,31 +74,33 @@ def analyze(
         constants = theory.constants(loaded.game)
         covered = constants.strongly_monotone and loaded.game.shared is None
         sampled = any(callable(player.data) for player in loaded.game.players)
-        promises = {
-            method.name: _promise(theory.guarantee(loaded.game, method, constants), target, step_size == "theory")
+        guarantees = {
+            method.name: _figures(theory.guarantee(loaded.game, method, constants), target, step_size == "theory")
             for method in methods
             if covered and not (sampled and (batch_size is None or method.name.endswith("svrg")))
         }
-    notes = _notes(constants, promises, shared=loaded.game.shared is not None, sampled=sampled)
+    notes = _notes(constants, guarantees, shared=loaded.game.shared is not None, sampled=sampled)
 
     if as_json:
         chosen = {"local_steps": local_steps, "batch_size": batch_size, "compressor": compressor, "target": target}
         known = asdict(constants) | {"kappa": constants.kappa, "estimated": sorted(constants.estimated)}
         content = {"strongly_monotone": constants.strongly_monotone, "constants": known, "settings": chosen}
-        typer.echo(json.dumps(to_json(content | {"methods": promises, "notes": notes}), allow_nan=False))
+        typer.echo(json.dumps(to_json(content | {"methods": guarantees, "notes": notes}), allow_nan=False))
         return
     typer.echo(printable(loaded.description))
     _print_constants(constants)
-    if promises:
+    if guarantees:
         batches = "full gradients" if batch_size is None else f"batches of {batch_size}"
         typer.echo(f"Theorem 4.3 with τ = {local_steps}, {batches} and {compressor}. The target error is {target:g}.")
-        rows = [[label, *(_shown(key, each[key]) for each in promises.values())] for key, label in _GUARANTEES.items()]
-        common.print_table(["", *promises], rows)
+        rows = [
+            [label, *(_shown(key, each[key]) for each in guarantees.values())] for key, label in _GUARANTEES.items()
+        ]
+        common.print_table(["", *guarantees], rows)
     for note in notes:
         typer.echo(note)
 
 
-def _promise(guarantee: "Guarantee", target: float, tune: bool) -> dict[str, Any]:
+def _figures(guarantee: "Guarantee", target: float, tune: bool) -> dict[str, Any]:
     aimed = guarantee.tuned(target) if tune else guarantee
     predicted = {
         "target_step_size": aimed.step_size,
@@ -109,7 +111,7 @@ def _promise(guarantee: "Guarantee", target: float, tune: bool) -> dict[str, Any
     return stated | predicted
 
 
-def _notes(constants: "Constants", promises: dict[str, dict[str, Any]], shared: bool, sampled: bool) -> list[str]:
+def _notes(constants: "Constants", guarantees: dict[str, dict[str, Any]], shared: bool, sampled: bool) -> list[str]:
     notes = {
         f"This game is not strongly monotone (μ = {constants.mu:.3g}), so there are no guarantees to show. "
         "`mpfl solve` may still find an equilibrium.": not constants.strongly_monotone,
@@ -118,13 +120,13 @@ def _notes(constants: "Constants", promises: dict[str, dict[str, Any]], shared: 
             sampled
         ),
         "The theorem is for games without constraints. This one has some, so these figures are a guide, not a proof.": (
-            constants.constrained and bool(promises)
+            constants.constrained and bool(guarantees)
         ),
         "Estimates err on the hopeful side, so figures that rest on them are a guide, not a proof.": (
             bool(constants.estimated) and constants.strongly_monotone
         ),
     }
-    beyond = [name for name, promise in promises.items() if not promise["applies"]]
+    beyond = [name for name, figures in guarantees.items() if not figures["applies"]]
     notes[f"The step size is past the limit of {', '.join(beyond)}, where nothing is guaranteed."] = bool(beyond)
     return [note for note, holds in notes.items() if holds]
 

@@ -1,4 +1,4 @@
-"""The outcome if every owner took the price as given: the yardstick for the mark-up and for welfare."""
+"""The outcome if every owner took the price as given: the benchmark for the mark-up and for welfare."""
 
 from dataclasses import replace
 

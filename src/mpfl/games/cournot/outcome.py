@@ -71,10 +71,10 @@ def _prices(actual: Clearing, competitive: Clearing | None, layout: Layout, comp
     hourly, headlines, guides = {"price": price}, {"Mean price": price.mean()}, {}
     values: dict[str, Any] = {"mean_price": price.mean()} | ({} if layout.days is None else {"days": layout.days})
     if compared:
-        yardstick = guides["competitive"] = competitive.price.ravel() if competitive else price * np.nan
-        hourly |= {"competitive_price": yardstick, "markup": _markup(price, yardstick)}
-        values["mean_markup"] = float(_markup(price.mean(), yardstick.mean()))
-        headlines |= {"Mean competitive price": yardstick.mean(), "Mark-up (%)": 100 * values["mean_markup"]}
+        benchmark = guides["competitive"] = competitive.price.ravel() if competitive else price * np.nan
+        hourly |= {"competitive_price": benchmark, "markup": _markup(price, benchmark)}
+        values["mean_markup"] = float(_markup(price.mean(), benchmark.mean()))
+        headlines |= {"Mean competitive price": benchmark.mean(), "Mark-up (%)": 100 * values["mean_markup"]}
     if len(actual.carbon_price):
         values["carbon_price"] = actual.carbon_price if layout.days else actual.carbon_price[0]
         headlines["Mean carbon price" if layout.days else "Carbon price"] = actual.carbon_price.mean()

@@ -38,7 +38,7 @@ def in_whole_game(result: Result, part: Market, market: Market) -> Result:
 
 
 def after(earlier: list[Result], result: Result) -> Result:
-    """With the rounds and the costs of the runs that led up to it."""
+    """`result`, with the rounds, history and costs of the `earlier` runs added."""
     if not earlier:
         return result
     runs, before = [*earlier, result], sum(each.rounds for each in earlier)

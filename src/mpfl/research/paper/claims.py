@@ -122,9 +122,8 @@ def cheaper(statement: str, curve: Curve, rivals: Sequence[Curve], error: float,
 def _falls_with_tau(curves: Sequence[Curve]) -> Claim:
     rounds = [curve.cost_to(EARLY) for curve in curves]
     each = ", ".join(f"{_count(count)} at τ = {curve.local_steps}" for curve, count in zip(curves, rounds, strict=True))
-    held = (
-        rounds[0] > rounds[-1]
-    )  # the values of τ in between are ours, and the paper's step sizes are too few for them
+    # The values of τ in between are ours, and the paper's step sizes are too few for them.
+    held = rounds[0] > rounds[-1]
     return Claim(
         f"{curves[0].name.upper()} needs fewer rounds at τ = {TAU} than at τ = 1",
         f"rounds to {EARLY:.0e}: {each}",

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from mpfl.research.paper import claims
 from mpfl.research.paper.experiments import COMPRESSED, PLAIN, QUADRATIC, SPECTRUM, TAU, Experiments
-from mpfl.research.paper.sheet import Sheet, share_heights
+from mpfl.research.paper.layout import Layout, share_heights
 from mpfl.research.sweep import Sweep
 from mpfl.research.sweep.outcome import tabulate
 
@@ -25,9 +25,9 @@ class Exhibit(NamedTuple):
 
 def figure_2(experiments: Experiments) -> Exhibit:
     runs = experiments.increments_and_strategies
-    sheet = Sheet(width=3.9)
-    sheet.legend(sheet.draw(runs.curves, "Compressing increments, or strategies").get_lines())
-    return Exhibit(sheet.figure, tabulate(runs.curves), claims.of_figure_2(runs))
+    layout = Layout(width=3.9)
+    layout.legend(layout.draw(runs.curves, "Compressing increments, or strategies").get_lines())
+    return Exhibit(layout.figure, tabulate(runs.curves), claims.of_figure_2(runs))
 
 
 def figure_3(experiments: Experiments) -> Exhibit:
@@ -42,33 +42,33 @@ def figure_4(experiments: Experiments) -> Exhibit:
 
 def appendix_c(experiments: Experiments) -> Exhibit:
     curves = experiments.what_to_compress
-    sheet = Sheet(columns=2, gap=0.85)
-    left = sheet.draw(curves, "(a) Distance from the solution")
-    sheet.draw(curves, "(b) What is sent", y="residual")
+    layout = Layout(columns=2, gap=0.85)
+    left = layout.draw(curves, "(a) Distance from the solution")
+    layout.draw(curves, "(b) What is sent", y="residual")
     for line, setting in zip(left.get_lines(), ("minimisation", "minimisation", "game"), strict=True):
         line.set_label(f"{line.get_label()} ({setting})")
-    sheet.legend(left.get_lines())
-    return Exhibit(sheet.figure, tabulate(curves), claims.of_appendix_c(*curves))
+    layout.legend(left.get_lines())
+    return Exhibit(layout.figure, tabulate(curves), claims.of_appendix_c(*curves))
 
 
 def default_solver(experiments: Experiments) -> Exhibit:
-    sheet = Sheet(columns=3, rows=2)
+    layout = Layout(columns=3, rows=2)
     tables, found = [], []
     for study in (QUADRATIC, SPECTRUM):
         tuned, (default,) = experiments.tuned(study), experiments.default_solver(study).curves
         curves = [default, tuned.curve("pearl-svrg", TAU), tuned.curve("c-pearl-svrg", TAU)]
         titles = {"round": f"The {study.name} game", "bits": "", "oracle_calls": ""}
-        axes = [sheet.draw(curves, title, cost, log_x=True) for cost, title in titles.items()]
+        axes = [layout.draw(curves, title, cost, log_x=True) for cost, title in titles.items()]
         share_heights(axes)
         for ax in axes:
             _mark_first_round(ax)
         tables.append(tabulate(curves).assign(game=study.name))
         found += claims.of_default_solver(study.name, default, tuned.curves)
-    lines = sheet.figure.axes[0].get_lines()
+    lines = layout.figure.axes[0].get_lines()
     for line in lines[1:]:
         line.set_label(f"{line.get_label()}, τ = {TAU}, best step size")
-    sheet.legend(lines)
-    return Exhibit(sheet.figure, pd.concat(tables), found)
+    layout.legend(lines)
+    return Exhibit(layout.figure, pd.concat(tables), found)
 
 
 def _mark_first_round(ax: Axes) -> None:
@@ -81,12 +81,12 @@ def _mark_first_round(ax: Axes) -> None:
 def _three_panels(runs: Sweep) -> Figure:
     plain = [curve for curve in runs.curves if curve.name in PLAIN]
     four = [runs.curve(name, TAU) for name in (*PLAIN, *COMPRESSED)]
-    sheet = Sheet(columns=3, legend_rows=len(plain) // len(PLAIN))
+    layout = Layout(columns=3, legend_rows=len(plain) // len(PLAIN))
     axes = [
-        sheet.draw(plain, "(a) By rounds"),
-        sheet.draw(plain, "(b) By oracle calls", "oracle_calls"),
-        sheet.draw(four, f"(c) By bits, at τ = {TAU}", "bits"),
+        layout.draw(plain, "(a) By rounds"),
+        layout.draw(plain, "(b) By oracle calls", "oracle_calls"),
+        layout.draw(four, f"(c) By bits, at τ = {TAU}", "bits"),
     ]
     share_heights(axes)
-    sheet.legend([*axes[0].get_lines(), *axes[2].get_lines()[len(PLAIN) :]])
-    return sheet.figure
+    layout.legend([*axes[0].get_lines(), *axes[2].get_lines()[len(PLAIN) :]])
+    return layout.figure

@@ -12,7 +12,7 @@ from mpfl.errors import InputError
 from mpfl.research import plots
 from mpfl.research.paper import figures
 from mpfl.research.paper.experiments import Experiments
-from mpfl.research.paper.sheet import mark_as_quick
+from mpfl.research.paper.layout import mark_as_quick
 from mpfl.research.sweep.outcome import write_frame
 from mpfl.storage.folder import Destination
 

@@ -82,7 +82,7 @@ def sweep(
         raise InputError(f"sweep needs a Game, not a {type(game).__name__}")
     if max_rounds is None and max_bits is None:
         raise InputError("a sweep needs a budget: give max_rounds or max_bits")
-    Limits(None, max_rounds or 0, max_bits)
+    Limits(None, max_rounds or 0, max_bits)  # refuses a bad budget
     run_all = _find_map(runner, workers, ray_address)
     seeds = list_seeds(seeds)
     settings = list_settings(methods, step_sizes, local_steps, len(seeds))

@@ -21,7 +21,7 @@ class Rerunner(Runner):
 
     _prepared: tuple[Method, CompiledSite] | None = None
     _chunk_size = 1
-    """What the last such run had found."""
+    """The rounds in one compiled call that the last such run settled on, and the next one starts with."""
 
     def run(self, game: Game, job: Job) -> Result:
         method, prepared = job.method, self._prepared

@@ -19,7 +19,7 @@ _READINGS = {"error": "‖x − x*‖² / ‖x₀ − x*‖²", "residual": "Rel
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
-class Sheet:
+class Layout:
     """Panels in reading order, over one legend. `width` is a panel's and `gap` is between two, in inches."""
 
     def __init__(
