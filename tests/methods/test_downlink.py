@@ -1,7 +1,10 @@
+import jax
 import numpy as np
 import pytest
 
 import mpfl
+from mpfl.arrays import compile_with
+from mpfl.messages.downlink import DownlinkCodec
 from tests.runners.grpc.federation import Federation
 
 WEIGHTS = np.array([[0.0, 0.5, 0.0], [0.2, 0.0, -0.3], [0.0, 0.4, 0.0]])
@@ -44,6 +47,17 @@ def test_it_is_masked_in_a_federation_and_resumes(tmp_path):
     budgets = [(9, None), (4, tmp_path / "run"), (9, tmp_path / "run")]
     whole, _, resumed = (mpfl.solve(game(mpfl.Sum()), method, tol=None, max_rounds=n, checkpoint=f) for n, f in budgets)
     np.testing.assert_array_equal(resumed.x, whole.x)
+
+
+@pytest.mark.parametrize("compressor", [mpfl.Quantize(3), mpfl.RandK(24), mpfl.Natural(), mpfl.TopK(8)])
+def test_a_compiled_player_adds_the_same_bits_as_the_server(compressor):
+    roster, random = game(mpfl.Sum()).roster, np.random.default_rng(0)
+    codec = DownlinkCodec.of(roster, np.arange(3), compressor)
+    observation, lack = random.standard_normal((2, 1, codec.width))
+    with jax.enable_x64(True):
+        change = codec.encode(lack, 5)
+        compiled = compile_with(lambda codec, old, change: old + codec.decode(change, 5), codec)(observation, change)
+        np.testing.assert_array_equal(compiled, observation + codec.decode(change, 5))
 
 
 def test_it_needs_an_aggregate():

@@ -4,7 +4,7 @@
 """
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import jax
@@ -21,6 +21,8 @@ from mpfl.local.hosted import Hosted, Work
 from mpfl.local.work import LocalWork, Situation
 from mpfl.messages.channel import Channel
 from mpfl.messages.codec import channel_of
+from mpfl.messages.compressors import Compressor
+from mpfl.messages.downlink import Change, DownlinkCodec, change_in
 from mpfl.messages.message import Announcement, Sliced, Values
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ class Setup(Part):
     feedback: Array | None
     """1 for the coordinates of players with a biased compressor, else 0."""
     shares_strategy: bool = eqx.field(static=True)
+    downlink: DownlinkCodec | None
     private_seed: Array
     first_round: Array
 
@@ -54,6 +57,10 @@ class Setup(Part):
             self.view.others(observation[places] if several else observation, own, shape, self.players[places])
             for own, shape, places in groups
         ]
+
+    def change(self, sent: Change, round: Array) -> Array | None:
+        """In an aggregate, decoded."""
+        return None if self.downlink is None else self.downlink.decode(sent, round)
 
     def own(self, vector: Array) -> Array:
         """These players' part of a vector that covers all whom they observe singly."""
@@ -78,12 +85,8 @@ def point(roster: Roster, x: np.ndarray, observation: np.ndarray) -> Announcemen
     """Move to the joint strategy `x`, and observe this."""
     if roster.view.complete:
         return {"observation": observation}
-    return {"x": Sliced(x, roster.sizes), "observation": addressed(roster.view, observation)}
-
-
-def addressed(view: View, rows: Array) -> Any:
-    """An observation, or a change in it, as an entry of an announcement."""
-    return Sliced(rows.reshape(-1), rows.shape[1]) if view.personal else rows
+    rows = Sliced(observation.reshape(-1), observation.shape[1]) if roster.view.personal else observation
+    return {"x": Sliced(x, roster.sizes), "observation": rows}
 
 
 def propose(setup: Setup, state: State, round: Array) -> tuple[State, Array, Array]:
@@ -104,12 +107,12 @@ def propose(setup: Setup, state: State, round: Array) -> tuple[State, Array, Arr
 
 
 def commit(setup: Setup, state: State, steps: Array, change: Array | None) -> State:
-    """Add the decoded `steps`, and the `change` in an aggregate. A plain add gives the same bits on every machine."""
+    """Add the decoded `steps` and `change` in an aggregate. A plain add gives the same bits on every machine."""
     own, shape = setup.own(steps), state.observation.shape
     if change is None:
         observation = moved(state.observation, steps.reshape(shape), setup.shares_strategy)
     else:
-        observation = moved(state.observation, change.astype(np.float64).reshape(shape))
+        observation = moved(state.observation, change)
     unsent = None if state.unsent is None else setup.feedback * (state.unsent - own)
     return State(moved(state.x, own, setup.shares_strategy), observation, unsent, state.memories)
 
@@ -127,11 +130,21 @@ class Increments(Work):
         hosted: The players.
         relayed: Whether they add their own compressed increments, and so must allow for the compressor.
         shares_strategy: Send the new strategy, and not the increment.
+        downlink: As in `Method`.
     """
 
     state: State
+    round = 0
+    """Of the last proposal."""
 
-    def __init__(self, hosted: Hosted, *, relayed: bool = False, shares_strategy: bool = False) -> None:
+    def __init__(
+        self,
+        hosted: Hosted,
+        *,
+        relayed: bool = False,
+        shares_strategy: bool = False,
+        downlink: Compressor | None = None,
+    ) -> None:
         self.hosted, roster, groups, grouping = hosted, hosted.roster, hosted.groups, hosted.grouping
         if roster.contributions is not None and not roster.view.complete:
             raise InputError("this method cannot take players with a contribution: use the default method")
@@ -161,6 +174,7 @@ class Increments(Work):
             shrinkage,
             feedback,
             shares_strategy,
+            DownlinkCodec.of(roster, hosted.indices, downlink, hosted.public_seed, hosted.first_round),
             hosted.private_seed,
             np.int64(hosted.first_round),
         )
@@ -174,7 +188,7 @@ class Increments(Work):
     def commit(self, announcement: Values) -> None:
         setup, state = self.setup, to_numpy(self.state)
         if "steps" in announcement:
-            state = commit(setup, state, announcement["steps"], announcement.get("change"))
+            state = commit(setup, state, announcement["steps"], setup.change(change_in(announcement), self.round))
         elif "observation" in announcement:
             observation = announcement["observation"].reshape(len(setup.players) if setup.view.personal else 1, -1)
             x = setup.own(observation[0]) if setup.view.complete else announcement.get("x", state.x)
@@ -188,7 +202,7 @@ class Increments(Work):
 
     def propose(self, round: int) -> Values:
         self.state, vector, calls = propose(self.setup, self.state, np.int64(round))
-        self.oracle_calls = int(calls)
+        self.oracle_calls, self.round = int(calls), round
         return {sent_as(self.setup.shares_strategy): vector}
 
     def check(self, size: float, tol: float) -> Values:

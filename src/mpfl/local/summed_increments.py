@@ -17,6 +17,7 @@ from mpfl.local.increments import Increments, Setup, State, commit, moved, propo
 from mpfl.messages.channel import Channel
 from mpfl.messages.codec import Codec, channel_of
 from mpfl.messages.compressors import Compressor, RandK
+from mpfl.messages.downlink import change_in
 from mpfl.messages.message import Values
 
 
@@ -62,11 +63,11 @@ def _step(
 class SummedIncrements(Increments):
     """Sends `total`, and as `squares` the squared norms of its increment, of x, and of x's move in this window."""
 
-    def __init__(self, hosted: Hosted, *, shares_strategy: bool) -> None:
+    def __init__(self, hosted: Hosted, *, shares_strategy: bool, downlink: Compressor | None) -> None:
         roster = hosted.roster
         assert roster.total is not None
         self._width, self._kept = roster.total.size, kept_count(roster, hosted.compressors)
-        super().__init__(hosted, relayed=True, shares_strategy=shares_strategy)
+        super().__init__(hosted, relayed=True, shares_strategy=shares_strategy, downlink=downlink)
         channel = channel_of(roster, hosted.compressors, hosted.indices)
         codec = Codec(channel, channel, hosted.public_seed, np.int64(hosted.first_round))
         traceable = hosted.local.traceable and all(each.traceable for each in channel.compressors)
@@ -82,8 +83,8 @@ class SummedIncrements(Increments):
         return {"total": _total(self.setup, self.hosted.roster.axis, self.x), "squares": self.x @ self.x}
 
     def commit(self, announcement: Values) -> None:
-        if "change" in announcement:
-            change = announcement["change"].astype(np.float64)
+        if sent := change_in(announcement):
+            change = self.setup.change(sent, self.round)
             self.state = self.state._replace(observation=moved(np.asarray(self.state.observation), change))
         else:
             super().commit(announcement)
@@ -102,7 +103,7 @@ class SummedIncrements(Increments):
         transform = partial(hosted.transformed, name, round=round) if hosted.transforms else None
         self.state, sent = self._step(self.state, self._anchor, weights, np.int64(round), transform)
         sent = np.asarray(sent)
-        self.oracle_calls = int(sent[0])
+        self.oracle_calls, self.round = int(sent[0]), round
         return {"squares": sent[1:4], "total": sent[4:][kept]}
 
     def replica(self) -> Values:

@@ -63,7 +63,7 @@ class Channel(Part):
     def forms(self) -> list[PyTree]:
         """The shapes and types of one member's message, for each cohort."""
         cohorts = zip(self.compressors, self.partition.widths, strict=True)
-        return [_form(_Kind(compressor), width) for compressor, width in cohorts]
+        return [form_of(compressor, width) for compressor, width in cohorts]
 
 
 class _Kind:
@@ -81,9 +81,13 @@ class _Kind:
         return isinstance(other, _Kind) and self.key == other.key
 
 
+def form_of(compressor: Compressor, width: int) -> PyTree:
+    """The shapes and types of one message's arrays."""
+    return _form(_Kind(compressor), width)
+
+
 @lru_cache(maxsize=4096)
 def _form(kind: _Kind, width: int) -> PyTree:
-    """The shapes and types of one message's arrays."""
     compressor = kind.compressor
     if compressor.traceable:
         return jax.eval_shape(lambda vector: compressor.encode(vector, jax.random.key(0)), np.zeros(width))

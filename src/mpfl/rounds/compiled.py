@@ -15,15 +15,16 @@ from mpfl.game.player import Player
 from mpfl.game.roster import Roster
 from mpfl.local.increments import Increments, Setup, State, commit, propose, sent_as
 from mpfl.messages.codec import Codec
+from mpfl.messages.downlink import Change, change_in
 from mpfl.messages.layout import Layout
-from mpfl.messages.message import Announcement, Compressed, Message, Sliced, Values
+from mpfl.messages.message import Announcement, Compressed, Message, Values
 from mpfl.rounds.engine import Engine, Rows
 from mpfl.rounds.method import Method
 from mpfl.rounds.round import Opening, Question, Task, play_round
 from mpfl.rounds.server import Server, relaying
 from mpfl.rounds.site import Drifted, Site
 from mpfl.rounds.snapshot import Snapshot
-from mpfl.server.relay import Relay, Replica, answer, combine
+from mpfl.server.relay import Relay, Replica, combine
 
 _LONGEST_CHUNK = 4096
 _CHUNK_SECONDS = 0.2
@@ -44,25 +45,25 @@ class _TracedSite:
 
 class _TracedServer:
     def __init__(self, setup: Setup, codec: Codec, replica: Replica) -> None:
-        self._public, self._codec, self.replica = (setup.view, setup.shares_strategy), codec, replica
+        self._public, self._codec, self.replica = (setup.view, setup.shares_strategy, setup.downlink), codec, replica
 
     def messages(self) -> Mapping[str, Message]:
         return {sent_as(self._public[1]): Compressed()}
 
     def combine(self, uplink: Values, round: Array) -> Announcement:
         [encoded] = uplink.values()
-        self.replica, change = combine(*self._public, self.replica, self._codec.decode(encoded, round, everyone=True))
-        return relaying(answer(*self._public, change), uplink)
+        decoded = self._codec.decode(encoded, round, everyone=True)
+        self.replica, announcement = combine(*self._public, self.replica, decoded, round)
+        return relaying(announcement, uplink)
 
 
-def _arrays(announcement: Announcement) -> tuple[PyTree, Array | None]:
+def _arrays(announcement: Announcement) -> tuple[PyTree, Change]:
     """A relay's announcement as a compiled function takes it."""
-    change = announcement.get("change")
-    return announcement["steps"].encoded, change.values if isinstance(change, Sliced) else change
+    return announcement["steps"].encoded, change_in(announcement)
 
 
-def _committed(setup: Setup, codec: Codec, state: State, arrays: tuple[PyTree, Array | None], round: Array) -> State:
-    return commit(setup, state, codec.decode(arrays[0], round, setup.view.complete), arrays[1])
+def _committed(setup: Setup, codec: Codec, state: State, arrays: tuple[PyTree, Change], round: Array) -> State:
+    return commit(setup, state, codec.decode(arrays[0], round, setup.view.complete), setup.change(arrays[1], round))
 
 
 def traced_round(
@@ -148,7 +149,8 @@ class CompiledSite(Site):
         self._raise_failure()
         if checksum is not None and hashing.checksum([fetched[1:end], fetched[end:]]) != checksum:
             raise Drifted
-        work.state, self._due, self._round, self._answers = state, None, question.round, []
+        work.state, self._due, self._answers = state, None, []
+        work.round = self._round = question.round
         return {name: jax.tree.map(np.asarray, encoded), "oracle_calls": np.int64(fetched[0])}
 
     def require_replica(self, checksum: int | None) -> None:
@@ -174,12 +176,9 @@ class CompiledSite(Site):
         return self._compiled[function]
 
     @cached_property
-    def _blank(self) -> tuple[PyTree, Array | None]:
-        view, observation = self.roster.view, self._work.state.observation
-        channel = self.channels[view.complete]
-        encoded = Layout(channel).unpack(bytes(channel.total_bytes))
-        change = np.zeros(observation.size if view.personal else observation.shape, np.float32)
-        return encoded, None if view.complete else change
+    def _blank(self) -> tuple[PyTree, Change]:
+        channel, downlink = self.channels[self.roster.view.complete], self._work.setup.downlink
+        return Layout(channel).unpack(bytes(channel.total_bytes)), () if downlink is None else downlink.blank()
 
 
 class CompiledEngine(Engine):

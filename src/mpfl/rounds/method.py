@@ -13,9 +13,9 @@ from mpfl.game.observation import Sum
 from mpfl.game.roster import Roster
 from mpfl.messages.codec import channel_of
 from mpfl.messages.compressors import Compressor, RandK, Uncompressed
+from mpfl.messages.downlink import DownlinkCodec
 from mpfl.messages.message import Summed
 from mpfl.messages.transform import Transform
-from mpfl.server.downlink import CompressingRelay, CompressingSummedRelay
 from mpfl.server.relay import Relay
 from mpfl.server.strategy import ServerStrategy
 from mpfl.server.summed_relay import SummedRelay
@@ -61,9 +61,8 @@ class Method(Part):
     @property
     def traceable(self) -> bool:
         """Whether whole rounds can run inside a compiled loop."""
-        parts = self.local, *self._compressors()
-        plain = self.server is None and self.downlink is None and not self.transforms
-        return plain and all(each.traceable for each in parts)
+        parts = self.local, *self._compressors(), self.downlink or Uncompressed()
+        return self.server is None and not self.transforms and all(each.traceable for each in parts)
 
     @property
     def wants_theory_step(self) -> bool:
@@ -75,11 +74,8 @@ class Method(Part):
         strategy = self.server
         if strategy is None:
             channel = channel_of(roster, self.compressors_for(roster), np.arange(len(roster)))
-            if self.downlink is None:
-                strategy = (SummedRelay if masked else Relay)(channel, self.shares_strategy)
-            else:
-                kind = CompressingSummedRelay if masked else CompressingRelay
-                strategy = kind(channel, self.shares_strategy, self.downlink, roster)
+            DownlinkCodec.of(roster, channel.players, self.downlink)  # refuses one that does not fit
+            strategy = (SummedRelay if masked else Relay)(channel, self.shares_strategy, self.downlink)
         else:
             strategy = self._fitted(strategy, roster)
         for name in stage:

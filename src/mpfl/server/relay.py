@@ -1,6 +1,7 @@
 """The paper's server: it passes the players' messages on, or the change that they make in an aggregate."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -11,8 +12,10 @@ from mpfl.errors import InputError
 from mpfl.game.observation import View
 from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted
-from mpfl.local.increments import Increments, addressed, moved, point, sent_as
+from mpfl.local.increments import Increments, moved, point, sent_as
 from mpfl.messages.channel import Channel
+from mpfl.messages.compressors import Compressor
+from mpfl.messages.downlink import DownlinkCodec
 from mpfl.messages.message import Announcement, Compressed, Message, Relayed, Values
 from mpfl.server.accuracy import yardstick
 from mpfl.server.strategy import ServerStrategy, Setting
@@ -39,30 +42,33 @@ class RelayState(NamedTuple):
     """The players' distance from a best response when the check last failed."""
 
 
-def combine(view: View, shares_strategy: bool, replica: Replica, decoded: Array) -> tuple[Replica, Array | None]:
-    """Add the players' messages. Also returns the change in an aggregate, as it is sent."""
+def combine(
+    view: View, shares_strategy: bool, downlink: DownlinkCodec | None, replica: Replica, decoded: Array, round: Array
+) -> tuple[Replica, Announcement]:
+    """Add the players' messages, and answer them."""
     xp = namespace(replica.x, decoded)
     x = moved(replica.x, decoded, shares_strategy)
     gauge = replica.gauge.after(xp.linalg.norm(decoded - replica.x if shares_strategy else decoded), xp.linalg.norm(x))
-    if view.complete:
-        return Replica(x, view.table(x), gauge), None
-    change = (view.table(x) - replica.observation).astype(np.float32)
-    return Replica(x, moved(replica.observation, change.astype(np.float64)), gauge), change
+    observation, change = follow(downlink, replica.observation, view.table(x), round)
+    return Replica(x, observation, gauge), {"steps": Relayed(sent_as(shares_strategy), view.complete)} | change
 
 
-def answer(view: View, shares_strategy: bool, change: Array | None) -> Announcement:
-    steps = {"steps": Relayed(sent_as(shares_strategy), to_everyone=view.complete)}
-    return steps if change is None else steps | {"change": addressed(view, change)}
+def follow(downlink: DownlinkCodec | None, observation: Array, true: Array, round: Array) -> tuple[Array, Announcement]:
+    """Send what the players' observation lacks. Returns what they then have."""
+    if downlink is None:
+        return true, {}
+    change = downlink.encode(true - observation, round)
+    return moved(observation, downlink.decode(change, round)), downlink.announced(change)
 
 
 class Relay(ServerStrategy):
-    """It holds the joint strategy. `channel` carries all the players' messages."""
+    """It holds the joint strategy. `channel` carries all the players' messages. The rest is as in `Method`."""
 
-    def __init__(self, channel: Channel, shares_strategy: bool) -> None:
-        self.channel, self.shares_strategy = channel, shares_strategy
+    def __init__(self, channel: Channel, shares_strategy: bool, downlink: Compressor | None = None) -> None:
+        self.channel, self.shares_strategy, self.downlink = channel, shares_strategy, downlink
 
     def work(self, hosted: Hosted) -> Increments:
-        return Increments(hosted, relayed=True, shares_strategy=self.shares_strategy)
+        return Increments(hosted, relayed=True, shares_strategy=self.shares_strategy, downlink=self.downlink)
 
     def init(self, setting: Setting) -> tuple[RelayState, Announcement]:
         x, view = setting.opening["x"], setting.roster.view
@@ -73,9 +79,9 @@ class Relay(ServerStrategy):
         return {sent_as(self.shares_strategy): Compressed()}
 
     def step(self, state: RelayState, received: Values) -> tuple[RelayState, Announcement]:
-        public = self.setting.roster.view, self.shares_strategy
-        replica, change = combine(*public, state.replica, received[sent_as(self.shares_strategy)])
-        return self.advanced(state, replica, 1), answer(*public, change)
+        public = self.setting.roster.view, self.shares_strategy, self._down
+        replica, announcement = combine(*public, state.replica, received[sent_as(self.shares_strategy)], state.rounds)
+        return self.advanced(state, replica, 1), announcement
 
     def horizon(self, state: RelayState) -> float:
         """How many rounds may run before `advanced` must see one."""
@@ -90,7 +96,11 @@ class Relay(ServerStrategy):
         if state.replica.gauge.diverged:
             return Status.DIVERGED
         tol, window = self.setting.tol, state.window
-        return Status.CONVERGED if tol is not None and window.opened == state.rounds and window.error <= tol else None
+        if tol is None or window.opened != state.rounds or not window.error <= tol:
+            return None
+        # Players who are at rest on an old observation have not converged.
+        lag = 0.0 if self.downlink is None else np.linalg.norm(self._true(state) - state.replica.observation)
+        return Status.CONVERGED if lag <= tol * self.size(state) else None
 
     def closing(self, state: RelayState) -> tuple[RelayState, Announcement] | None:
         if state.rounds == state.window.opened:
@@ -121,9 +131,8 @@ class Relay(ServerStrategy):
     def bits(self, roster: Roster) -> tuple[int, int]:
         """Up and down, in every round."""
         up = 8 * self.channel.total_bytes
-        if roster.view.complete:
-            return up, up * (len(roster) - 1)
-        return up, 32 * len(roster) * roster.view.others_shape(roster.shapes[0]).size
+        down = DownlinkCodec.of(roster, self.channel.players, self.downlink)
+        return up, up * (len(roster) - 1) if down is None else len(roster) * down.bits
 
     def save(self, state: RelayState) -> Values:
         x, observation, gauge = state.replica
@@ -138,10 +147,20 @@ class Relay(ServerStrategy):
         window = Window(*(saved[name].item() for name in Window._fields))
         return RelayState(replica, int(saved["rounds"]), window, saved["anchor"], float(saved["failed_distance"]))
 
+    @cached_property
+    def _down(self) -> DownlinkCodec | None:
+        setting = self.setting
+        return DownlinkCodec.of(setting.roster, self.channel.players, self.downlink, setting.seed, setting.first_round)
+
+    def _true(self, state: RelayState) -> np.ndarray:
+        """The observation."""
+        return np.asarray(self.setting.roster.view.table(np.asarray(state.replica.x)))
+
     def _first(self, replica: Replica) -> RelayState:
         """A window is long enough for a sparsifier to have sent most coordinates."""
         cohorts = zip(self.channel.compressors, self.channel.partition.widths, strict=True)
         omega = max(compressor.omega(width) or 0.0 for compressor, width in cohorts)
+        omega = max(omega, 0.0 if self._down is None else self._down.omega)
         return RelayState(replica, 0, Window(math.ceil(8 * (1 + omega))), replica.x)
 
     def _close_window(self, state: RelayState) -> RelayState:

@@ -7,10 +7,9 @@ import numpy as np
 
 from mpfl.game.roster import Roster
 from mpfl.local.hosted import Hosted
-from mpfl.local.increments import moved
 from mpfl.local.summed_increments import SummedIncrements, kept_count, kept_entries
 from mpfl.messages.message import Announcement, Message, Summed, Values
-from mpfl.server.relay import Relay, RelayState, Replica
+from mpfl.server.relay import Relay, RelayState, Replica, follow
 from mpfl.server.strategy import Setting
 from mpfl.server.termination import Gauge, Window
 
@@ -19,7 +18,7 @@ class SummedRelay(Relay):
     """In its state, `x` is the total, and `anchor` is the distance from where the window began."""
 
     def work(self, hosted: Hosted) -> SummedIncrements:
-        return SummedIncrements(hosted, shares_strategy=self.shares_strategy)
+        return SummedIncrements(hosted, shares_strategy=self.shares_strategy, downlink=self.downlink)
 
     def opening(self, roster: Roster) -> dict[str, Message]:
         assert roster.total is not None
@@ -48,10 +47,10 @@ class SummedRelay(Relay):
             setting, total = self.setting, np.zeros_like(total) if self.shares_strategy else total.copy()
             kept = kept_entries(self._kept, len(total), np.uint64(setting.seed), setting.first_round + state.rounds)
             total[kept] = received["total"]
-        change = (total - observation).astype(np.float32)
-        replica = Replica(total, moved(observation, change.astype(np.float64)), gauge.after(length, size))
+        observation, change = follow(self._down, observation, total[None], state.rounds)
+        replica = Replica(total, observation, gauge.after(length, size))
         state = self.advanced(state._replace(anchor=distance), replica, 1)
-        return state, {"change": change} | ({"new_window": np.zeros(0)} if state.window.opened == state.rounds else {})
+        return state, change | ({"new_window": np.zeros(0)} if state.window.opened == state.rounds else {})
 
     def outcome(self, state: RelayState) -> dict[str, Any]:
         assert self.setting.roster.total is not None
@@ -76,6 +75,9 @@ class SummedRelay(Relay):
             state.window.shortest, state.rounds, error=state.window.error if self.terminate(state) else np.inf
         )
         return state._replace(replica=replica, window=window, anchor=0.0)
+
+    def _true(self, state: RelayState) -> np.ndarray:
+        return np.asarray(state.replica.x)[None]
 
     def _close_window(self, state: RelayState) -> RelayState:
         return state._replace(
