@@ -161,6 +161,17 @@ def test_a_derivative_that_does_not_exist_is_refused(build, theta, reason):
         jax.jacrev(joined(build))(theta)
 
 
+def test_learners_have_no_derivative():
+    def build(target):
+        def loss(model, others, batch):
+            return ((batch @ model - float(target)) ** 2).mean() + mpfl.distance(model, others)
+
+        return mpfl.Game([mpfl.Learner(loss, np.zeros(2, np.float32), np.eye(2, dtype=np.float32))] * 2, mpfl.Mean())
+
+    with pytest.raises(mpfl.NotDifferentiable, match="learners"):
+        jax.grad(lambda target: mpfl.equilibrium_of(build, max_rounds=1)(target)[0].sum())(1.0)
+
+
 def test_a_bound_on_the_point_of_binding_does_no_harm_if_no_parameter_reaches_it():
     def build(theta):
         return alone(lambda own: (own - jnp.stack([0.0, theta])) ** 2, mpfl.Box(0, 5), 2)

@@ -25,6 +25,8 @@ class Linearised:
 
     def __init__(self, game: Game, result: Result, model: Model | None = None) -> None:
         self.roster = roster = game.roster
+        if roster.trains:
+            raise NotDifferentiable("learners are trained for a number of rounds, and not solved to an equilibrium")
         self.x = x = roster.ravel(result.x)
         self._settings = result.settings
         model = model or self._model(game)
