@@ -128,6 +128,15 @@ def barely_apart(theta):
     return alone(lambda own: (own - jnp.stack([3.0, 1 + theta])) ** 2, constraint, 2)
 
 
+def bound_on_a_kink(theta):
+    """The first coordinate follows its bound on both sides, and the second is 2 − |θ|/2."""
+
+    def loss(own):
+        return (own - jnp.array([-5.0, 2.0])) ** 2 + own[1] * jnp.abs(own[0]) / 2
+
+    return alone(loss, mpfl.Box(jnp.stack([theta, 1.0]), 9), 2)
+
+
 def under_a_price_cap(cost):
     """Any outputs near 35 each that add up to 70 are an equilibrium."""
 
@@ -154,6 +163,7 @@ def sharing_a_target(target):
         (lambda t: alone(lambda own: (own - t) ** 2, lambda own: jnp.minimum(own, 2.0)), 2.0, "on the point"),
         (lambda t: alone(lambda own: -own, [mpfl.Box(0, 2), LinearConstraint([1], ub=t)]), 2.0, "repeat each other"),
         (barely_apart, 0.0, "repeat each other"),
+        (bound_on_a_kink, 0.0, "repeat each other"),
     ],
 )
 def test_a_derivative_that_does_not_exist_is_refused(build, theta, reason):
