@@ -13,8 +13,14 @@ from mpfl.rounds.method import Method
 from mpfl.storage.description import describe_game, difference, named
 
 _OWN_TERMS = "reveal", "keys", "rehearsal"
-_KEPT_AT_HOME = frozenset({"model", "privacy"})
+_WITHHELD = frozenset({"model", "privacy"})
 """A learner's whole model, and its count of samples."""
+_EXPOSURES = {
+    0: "a sum is its own value",
+    1: "the other player can subtract itself from each sum",
+    2: "the other two can together subtract themselves from each sum",
+}
+"""By the number of other players in a sum."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Consent:
     @property
     def withheld(self) -> frozenset[str]:
         """The entries of a report that are never sent."""
-        return frozenset() if self.rehearsal else _KEPT_AT_HOME
+        return frozenset() if self.rehearsal else _WITHHELD
 
     def description(self) -> dict[str, Any]:
         """All on which the parties must agree, as JSON values."""
@@ -74,17 +80,15 @@ class Consent:
 
     def statement(self) -> list[str]:
         """What will leave a player's machine, in plain words."""
-        roster, others = self.roster, len(self.roster) - 1
+        roster, others = self.roster, (self.fewest or len(self.roster)) - 1
         if not self.masked:
             return [
                 f"NOT MASKED, since {self._why_unmasked()}. The coordinator will see this player's own messages in "
                 "every round, its start, its final strategy and its answer to the equilibrium check. Its gradients, "
                 "and perhaps single rows of its data, can be worked out from those"
             ]
-        said = [f"every message is masked: the coordinator learns only sums over all {others + 1:,} players"]
-        if self.fewest:
-            said = [f"every message is masked: the coordinator learns only sums over at least {self.fewest:,} players"]
-            others = self.fewest - 1
+        summed = f"at least {self.fewest:,}" if self.fewest else f"all {len(roster):,}"
+        said = [f"every message is masked: the coordinator learns only sums over {summed} players"]
         if self.reveal:
             said.append(
                 "reveal is on: at the end the coordinator also gets this player's own strategy, multipliers and answer "
@@ -95,10 +99,8 @@ class Consent:
                 f"sensitivity is on: in two more rounds the coordinator learns how the total and the prices move with "
                 f"{setting}, and how the players together respond to each"
             )
-        if others < 3:
-            who = ["a sum is its own value", "the other player can subtract itself", "the other two can together"]
-            said.append(f"with so few players that hides little: {who[others]}{' from each sum' * (others == 1)}")
-            said[-1] += " subtract themselves from each sum" * (others == 2)
+        if others in _EXPOSURES:
+            said.append(f"with so few players that hides little: {_EXPOSURES[others]}")
         if roster.shared is not None and roster.shared.shows_strategies:
             said.append("a nonlinear shared constraint on the joint strategy shows the coordinator every strategy")
         if others and not (self.keys or self.rehearsal):
@@ -123,16 +125,20 @@ def disagreement(coordinator: dict[str, Any], player: Any) -> str | None:
         return f"its game differs: {differs}"
     if differs := difference(coordinator["reveal"], player.get("reveal"), places, ".reveal"):
         return f"{differs}. The coordinator gets the strategies only if every party sets it"
-    servers = (each.get("method") for each in (coordinator, player))
-    asked = (((each.get("server") or {}) if isinstance(each, dict) else {}) for each in servers)
-    keys = [each.get("sensitivity") if isinstance(each, dict) else None for each in asked]
-    if differs := difference(keys[0], keys[1], places, ".sensitivity"):
+    if differs := difference(_sensitivity(coordinator), _sensitivity(player), places, ".sensitivity"):
         return f"{differs}. The coordinator gets a derivative only if every party names it, with --sensitivity"
     if differs := difference(coordinator["method"], player.get("method"), places, ".method"):
         return (
             f"it has not agreed to the method {json.dumps(coordinator['method'])[:600]}: {differs}. A player accepts "
             "only the method that it names itself, with the options of `join` or with `method=`"
         )
+    return None
+
+
+def _sensitivity(description: dict[str, Any]) -> Any:
+    match description:
+        case {"method": {"server": {"sensitivity": setting}}}:
+            return setting
     return None
 
 
