@@ -18,10 +18,9 @@ from mpfl.game.learner import Learner
 from mpfl.game.weights import TreeWeights, like, name_of, pieces, to_host
 from mpfl.oracles.jax.compiling import Compiled
 from mpfl.oracles.training.samples import Samples
-from mpfl.oracles.training.trainer import VALIDATION_LOSS, PrivateStep, Trainer, scalar
+from mpfl.oracles.training.trainer import MOST_GRADIENT_VALUES, VALIDATION_LOSS, PrivateStep, Trainer, scalar
 
 _MOST_STEPS_IN_A_CALL, _BYTES_IN_A_CALL = 32, 2**22
-_MOST_GRADIENT_VALUES = 2**23
 _VALIDATION_RATIO = 8
 
 
@@ -92,7 +91,7 @@ class JaxTrainer(Trainer):
             self._fixed = _Fixed([arrays[place] for place in self._frozen], None, None, np.float32(1))
 
     def observe(self, others: np.ndarray) -> None:
-        [own] = _room(1, others.shape, np.float32)
+        [own] = _aligned(1, others.shape, np.float32)
         own[:] = others
         self._fixed = self._fixed._replace(others=own)
 
@@ -124,7 +123,7 @@ class JaxTrainer(Trainer):
         state, fixed = self._state._replace(steps=np.int32(0)), self._seeded(seed)
         blank = jax.tree.map(np.zeros_like, self._example(samples, 1))
         pull, state = self._run(self._pull, state, fixed, blank)
-        total, size = step.noise, int(np.clip(_MOST_GRADIENT_VALUES // len(step.noise), 1, 16))
+        total, size = step.noise, int(np.clip(MOST_GRADIENT_VALUES // len(step.noise), 1, 16))
         for first in range(0, len(step.rows), size):
             rows = step.rows[first : first + size]
             batch, real = _take(samples, np.resize(rows, size)), np.arange(size) < len(rows)
@@ -147,14 +146,11 @@ class JaxTrainer(Trainer):
         return {name: sum(size * float(scores[name]) for size, scores in found) for name in found[0][1]}
 
     @_in_own_precision
-    def metric_names(self, samples: Samples) -> list[str]:
-        if isinstance(self.learner.metrics, Mapping | None):
-            return list(self.learner.metrics or {})
-
+    def example_metrics(self, samples: Samples) -> Mapping[str, Any]:
         def metrics(arrays: list[Array], batch: PyTree) -> dict[str, Any]:
             return self._metrics(_for_inference(self.weights.tree(arrays)), batch)
 
-        return list(jax.eval_shape(metrics, self.arrays(), self._example(samples, 1)))
+        return jax.eval_shape(metrics, self.arrays(), self._example(samples, 1))
 
     def arrays(self) -> list[Array]:
         return self._joined(self._state.changing, self._fixed.frozen)
@@ -180,12 +176,12 @@ class JaxTrainer(Trainer):
         Both have room for `steps` batches, so that data of any length needs no compilation of its own.
         """
         places = np.zeros((steps, rows.shape[1]), np.int32)
-        room = partial(_room, places.size)
+        allocate = partial(_aligned, places.size)
         if not samples.are_arrays or samples.count > places.size:
             places[: len(rows)] = np.arange(rows.size).reshape(rows.shape)
-            return samples.take_into(rows.ravel(), room), places
+            return samples.take_into(rows.ravel(), allocate), places
         if self._resident is None:
-            self._resident = jax.device_put(samples.take_into(np.arange(samples.count), room))
+            self._resident = jax.device_put(samples.take_into(np.arange(samples.count), allocate))
         places[: len(rows)] = rows
         return self._resident, places
 
@@ -334,8 +330,8 @@ def _take(samples: Samples, rows: np.ndarray) -> PyTree:
     return jax.tree.map(convert, samples.take(rows))
 
 
-def _room(rows: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """For so many `rows`, at an address from which JAX on a CPU reads without copying."""
+def _aligned(rows: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array of so many `rows`, at an address from which JAX on a CPU reads without copying."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     size = rows * math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)

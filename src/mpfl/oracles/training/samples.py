@@ -48,12 +48,12 @@ class Samples:
         """If so, a row is the same whenever it is read. A `Dataset` may draw its samples at random."""
         return self._dataset is None
 
-    def take_into(self, rows: np.ndarray, room: Callable[[tuple[int, ...], Any], np.ndarray]) -> PyTree:
-        """These rows, at the start of the NumPy arrays that `room(a sample's shape, dtype)` makes."""
+    def take_into(self, rows: np.ndarray, allocate: Callable[[tuple[int, ...], Any], np.ndarray]) -> PyTree:
+        """These rows, at the start of the NumPy arrays that `allocate(a sample's shape, dtype)` makes."""
 
         def gather(column: Any, rows: np.ndarray) -> np.ndarray:
             column = column if isinstance(column, np.ndarray) else to_host(column)
-            table = room(column.shape[1:], column.dtype)
+            table = allocate(column.shape[1:], column.dtype)
             if table.dtype == column.dtype and column.flags.c_contiguous:  # else `take` would copy the column
                 column.take(rows, 0, table[: len(rows)], "clip")
             else:

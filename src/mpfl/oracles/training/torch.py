@@ -15,9 +15,7 @@ from mpfl.errors import InputError
 from mpfl.game.learner import Learner
 from mpfl.game.weights import pieces, to_host
 from mpfl.oracles.training.samples import Samples
-from mpfl.oracles.training.trainer import VALIDATION_LOSS, PrivateStep, Trainer, scalar
-
-_MOST_GRADIENT_VALUES = 2**23
+from mpfl.oracles.training.trainer import MOST_GRADIENT_VALUES, VALIDATION_LOSS, PrivateStep, Trainer, scalar
 
 
 def adam(learning_rate: float) -> Callable[..., torch.optim.Optimizer]:
@@ -91,7 +89,7 @@ class TorchTrainer(Trainer):
                 pulled, alone = (self._same_draws(gradient, current, others, blank) for others in (self._others, own))
                 pulls = [torch.nan_to_num(a - b, 0.0, 0.0, 0.0) for a, b in zip(pulled, alone, strict=True)]
             totals = pieces(torch.tensor(step.noise, device=self._device), shapes)
-            size = max(1, _MOST_GRADIENT_VALUES // len(step.noise))
+            size = max(1, MOST_GRADIENT_VALUES // len(step.noise))
             for first in range(0, len(step.rows), size):
                 batch = self._take(samples, step.rows[first : first + size])
                 found = torch.vmap(gradient, (None, None, 0), randomness="different")(current, self._others, batch)
@@ -116,11 +114,9 @@ class TorchTrainer(Trainer):
                     sums[name] = sums.get(name, 0.0) + len(rows) * float(scalar(score, f"its {name}"))
         return sums
 
-    def metric_names(self, samples: Samples) -> list[str]:
-        if isinstance(self.learner.metrics, Mapping | None):
-            return list(self.learner.metrics or {})
+    def example_metrics(self, samples: Samples) -> Mapping[str, Any]:
         with self._seeded(0), self._inference():
-            return list(self._metrics(self._model, self._take(samples, np.arange(min(2, samples.count)))))
+            return self._metrics(self._model, self._take(samples, np.arange(min(2, samples.count))))
 
     def arrays(self) -> list[torch.Tensor]:
         return [*self._model.parameters(), *self._model.buffers()]

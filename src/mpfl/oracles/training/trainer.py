@@ -13,6 +13,8 @@ from mpfl.game.weights import to_host
 from mpfl.oracles.training.samples import Samples
 
 VALIDATION_LOSS = "validation_loss"
+MOST_GRADIENT_VALUES = 2**23
+"""In the per-sample gradients that DP-SGD holds at once."""
 
 
 class PrivateStep(NamedTuple):
@@ -60,7 +62,8 @@ class Trainer(ABC):
         """The loss and the metrics, each summed over the samples."""
 
     @abstractmethod
-    def metric_names(self, samples: Samples) -> list[str]: ...
+    def example_metrics(self, samples: Samples) -> Mapping[str, Any]:
+        """The metrics of a small batch, or only their shapes."""
 
     @abstractmethod
     def arrays(self) -> list[Any]:
@@ -76,6 +79,10 @@ class Trainer(ABC):
 
     @abstractmethod
     def restore(self, snapshot: Mapping[str, np.ndarray]) -> None: ...
+
+    def metric_names(self, samples: Samples) -> list[str]:
+        metrics = self.learner.metrics or {}
+        return list(metrics if isinstance(metrics, Mapping) else self.example_metrics(samples))
 
     def flat(self, places: list[int], dtype: type = np.float32) -> np.ndarray:
         """These arrays of the model, flattened and joined."""
