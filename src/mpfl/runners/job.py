@@ -31,7 +31,7 @@ from mpfl.storage.description import describe_game, digest
 from mpfl.validation import MOST_SEED, require_count, require_number
 
 PROGRESS_SECONDS = 5.0
-_MOST_SETBACKS = 10
+_MOST_ROLLBACKS = 10
 _SAVING_SECONDS_PER_VARIABLE = 2.5e-7  # six float64 of state, at 200 MB a second
 
 _log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Job:
     def recovery(
         self, runner: str, terms: Mapping[str, Any] | None = None, scratch: Path | None = None
     ) -> Iterator[Checkpoints]:
-        """The same, reserved, for players who can crash on their own and so need some: if only temporary ones.
+        """Checkpoints in a reserved folder, for players who can crash alone. Without `checkpoint` they are temporary.
 
         `terms` are as in `describe_game`.
         """
@@ -101,7 +101,7 @@ class Job:
         When players lose their state, everyone goes back to a checkpoint. Rounds are a function of the state and their
         number alone, so the result is that of an undisturbed run.
         """
-        setbacks: Counter[int] = Counter()
+        rollbacks: Counter[int] = Counter()
         beginning = engine, self.limits, Opening(self.start, self.reference, self.first_round)
         with watching(self.progress) as watch:
             between = _logging_progress(watch)
@@ -113,9 +113,9 @@ class Job:
                 except StateLost as lost:
                     if checkpoints is None:
                         raise
-                    setbacks[checkpoints.number] += 1
-                    if setbacks[checkpoints.number] >= _MOST_SETBACKS:
-                        raise MpflError(f"{lost}, {_MOST_SETBACKS} times with no checkpoint in between") from lost
+                    rollbacks[checkpoints.number] += 1
+                    if rollbacks[checkpoints.number] >= _MOST_ROLLBACKS:
+                        raise MpflError(f"{lost}, {_MOST_ROLLBACKS} times with no checkpoint in between") from lost
                     _log.warning("%s: going back to the last checkpoint", lost)
 
     def _checkpoints(self, folder: Path, runner: str, terms: Mapping[str, Any] | None) -> Checkpoints:

@@ -91,8 +91,9 @@ class Hub:
         """A line with a reply, or with whether it is open, or else an error that is to end the run."""
         self._lines: dict[int, _Line] = {}
         self._posted: dict[int, bytes] = {}
-        self._seats: dict[int, _Line] = {}
-        self._seating = threading.Lock()
+        self._admitted: dict[int, _Line] = {}
+        """Each player's open stream, as the streams' threads see it. `_lines` follows it through the events."""
+        self._admission_lock = threading.Lock()
         self.budgets: dict[str, int] = {}
         """The most rounds that each player will answer, if it has said."""
         self._last_heard: dict[int, str] = {}
@@ -126,7 +127,7 @@ class Hub:
     @property
     def connected(self) -> int:
         """How many players have a stream now."""
-        return len(self._seats)
+        return len(self._admitted)
 
     def gather(self) -> None:
         """Wait until every player has joined."""
@@ -198,7 +199,7 @@ class Hub:
         self._events.put(error)
 
     def expect_departures(self) -> None:
-        """From now on, a stream that ends is no news."""
+        """From now on, a stream that ends is not logged as lost."""
         self._over = True
 
     def close(self, reason: str) -> None:
@@ -265,22 +266,22 @@ class Hub:
         certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
         name = certificates.player_of(certificate)
         if name not in self._sites:
-            self._turn_away(name, context, grpc.StatusCode.PERMISSION_DENIED, "this game has no player of that name")
+            self._reject(name, context, grpc.StatusCode.PERMISSION_DENIED, "this game has no player of that name")
         site = self._sites[name]
         if objection := self._authority.objection(certificate):
-            self._turn_away(name, context, grpc.StatusCode.PERMISSION_DENIED, objection)
+            self._reject(name, context, grpc.StatusCode.PERMISSION_DENIED, objection)
         line = _Line(site, certificate, context)
-        with self._seating:
-            holder = self._seats.get(site)
+        with self._admission_lock:
+            holder = self._admitted.get(site)
             if holder is None or holder.certificate != certificate:
-                self._seats[site] = line
+                self._admitted[site] = line
         if holder is not None and holder.certificate == certificate:
-            self._turn_away(name, context, grpc.StatusCode.ALREADY_EXISTS, "it is connected already")
+            self._reject(name, context, grpc.StatusCode.ALREADY_EXISTS, "it is connected already")
         if holder is not None:  # with a certificate that is void now, and it may never read or answer again
             holder.dismissed = True
             holder.context.cancel()
-        if not context.add_callback(lambda: self._vacate(line)):
-            self._vacate(line)
+        if not context.add_callback(lambda: self._on_stream_end(line)):
+            self._on_stream_end(line)
         return line
 
     def _greet(self, line: _Line, first: bytes, context: grpc.ServicerContext) -> None:
@@ -295,20 +296,19 @@ class Hub:
             fault = "its greeting is malformed"
         if fault:
             line.dismissed = True
-            self._turn_away(name, context, grpc.StatusCode.FAILED_PRECONDITION, fault)
+            self._reject(name, context, grpc.StatusCode.FAILED_PRECONDITION, fault)
         self.budgets.pop(name, None)
         if hello.HasField("max_rounds"):
             self.budgets[name] = hello.max_rounds
         _log.info("player %r joined from %s", name, context.peer())
 
-    def _turn_away(self, name: str | None, context: grpc.ServicerContext, code: grpc.StatusCode, reason: str) -> None:
+    def _reject(self, name: str | None, context: grpc.ServicerContext, code: grpc.StatusCode, reason: str) -> None:
         _log.warning("refused player %r from %s: %s", name, context.peer(), reason)
         if name in self._sites:
             self._last_heard[self._sites[name]] = f"it was refused, since {reason}"
         context.abort(code, reason)
 
-    def _vacate(self, line: _Line) -> None:
-        """Called when a stream has ended, however."""
+    def _on_stream_end(self, line: _Line) -> None:
         line.ended = True
         if not (line.dismissed or self._over):
             # gRPC ends a stream with too long a message just as it ends a broken one.
@@ -317,9 +317,9 @@ class Hub:
             _log.warning("lost player %r: %s", self._names[line.site], gone)
         line.outbox.put(_Ending(grpc.StatusCode.CANCELLED, "the stream has ended"))
         self._events.put((line, False))
-        with self._seating:
-            if self._seats.get(line.site) is line:
-                del self._seats[line.site]
+        with self._admission_lock:
+            if self._admitted.get(line.site) is line:
+                del self._admitted[line.site]
 
 
 def _one_address(host: str) -> str:

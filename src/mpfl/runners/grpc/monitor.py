@@ -64,7 +64,7 @@ def monitoring(address: str, read: Callable[[], Mapping[str, float]]) -> Iterato
             self.wfile.write(page())
 
         def log_message(self, format: str, *arguments: Any) -> None:
-            """A scrape is no news."""
+            """Requests are not logged."""
 
     host, port = split_address(address)
 

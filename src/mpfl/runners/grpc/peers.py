@@ -19,7 +19,7 @@ _ECDSA = ec.ECDSA(hashes.SHA256())
 
 
 class Peers:
-    """One player's side of that.
+    """Signs one player's masking keys, and verifies its neighbours'.
 
     Args:
         identity: The player's credentials.

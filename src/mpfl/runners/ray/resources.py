@@ -45,13 +45,13 @@ def sized(
     Each reserves the memory for its share, so that Ray puts it on a node that has it. A `memory` in `options` is kept.
     """
     if options.get("memory"):
-        return min(players, wanted or max(1, _room(nodes, options))), dict(options)
-    most = min(players, wanted or max(1, _room(nodes, {**options, "memory": _PROCESS_BYTES})))
+        return min(players, wanted or max(1, _capacity(nodes, options))), dict(options)
+    most = min(players, wanted or max(1, _capacity(nodes, {**options, "memory": _PROCESS_BYTES})))
     for workers in [most] if wanted else range(most, 0, -1):
         reserving = {**options, "memory": _PROCESS_BYTES + game_bytes // workers}
-        if _room(nodes, reserving) >= workers:
+        if _capacity(nodes, reserving) >= workers:
             return workers, reserving
-    if not wanted and _room(nodes, options):  # otherwise the nodes may be yet to come
+    if not wanted and _capacity(nodes, options):  # otherwise the nodes may be yet to come
         _log.warning("the game needs %.1f GB or more, and may not fit on the cluster's nodes", game_bytes / 1e9)
     return most, dict(options)
 
@@ -61,7 +61,7 @@ def most_cpus(nodes: Nodes) -> float:
     return float(max(node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]))
 
 
-def _room(nodes: Nodes, options: Mapping[str, Any]) -> int:
+def _capacity(nodes: Nodes, options: Mapping[str, Any]) -> int:
     """How many workers fit, each on one node. Of those that reserve nothing to compute with, one does."""
     needs = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), **(options.get("resources") or {})}
     computes, needs["memory"] = any(needs.values()), options.get("memory")

@@ -1,8 +1,8 @@
 """Masked rounds in which only some players take part: those who are drawn, or those who are on time.
 
-A round has two steps. Players `prepare` their messages, and answer with a new masking key. The coordinator then names
+A round has two steps. Players prepare their messages, and answer with a new masking key. The coordinator then names
 those who are present, and they `release` their messages under masks that cancel among exactly them. A player releases
-a round's messages once. If one of those named falls silent, the round is void and is not asked for again, so a message
+each message once. If one of those named falls silent, the round is void and is not asked for again, so a message
 that comes late is still masked, and no two sums differ by one player's value.
 """
 
@@ -29,7 +29,7 @@ from mpfl.runners.remote.worker import Declined
 _log = logging.getLogger(__name__)
 
 
-class Post(Transport, Protocol):
+class AsyncTransport(Transport, Protocol):
     """A transport that need not wait for everyone."""
 
     timeout: float
@@ -75,7 +75,7 @@ class QuorumWorker(MaskedWorker):
         return wire.Reply(peer=self._peers.vouch(masks.public_key))
 
 
-class _Errand(NamedTuple):
+class _Queued(NamedTuple):
     request: wire.Request
     downlink: Downlink | None = None
 
@@ -86,14 +86,14 @@ class QuorumPlayers(MaskedPlayers):
     One that has restarted goes back to the snapshot that it took when it was last heard, and nobody else does.
     """
 
-    def __init__(self, server: Server, sites: Sequence[range], transport: Post, reports: bool = True) -> None:
+    def __init__(self, server: Server, sites: Sequence[range], transport: AsyncTransport, reports: bool = True) -> None:
         super().__init__(server, sites, transport, reports)
-        self._post, self._playing = transport, False
-        self._queues: list[deque[_Errand]] = [deque() for _ in sites]
+        self._transport, self._playing = transport, False
+        self._queues: list[deque[_Queued]] = [deque() for _ in sites]
         self._sent: dict[int, tuple[wire.Request, int]] = {}
         """Each site's unanswered request, and the number of the wait in which it was sent."""
         self._waits = 0
-        self._bases: list[int | None] = [None] * len(sites)
+        self._last_marks: list[int | None] = [None] * len(sites)
         self._since: list[list[Downlink]] = [[] for _ in sites]
         """The mark of each site's last snapshot, and what has been announced since."""
 
@@ -114,7 +114,7 @@ class QuorumPlayers(MaskedPlayers):
         downlink = self._downlink(announcement, counted)
         for site, queue in enumerate(self._queues):
             self._since[site].append(downlink)
-            queue.append(_Errand(wire.Request(), downlink))
+            queue.append(_Queued(wire.Request(), downlink))
 
     def ask(self, question: Question) -> Values:
         if question.task is not Task.PROPOSE:
@@ -124,7 +124,7 @@ class QuorumPlayers(MaskedPlayers):
         if not self._playing:
             self._tell(self._to_all())
             self._playing = True
-            self._rest_on(self._marks[-1] if self._marks else None, range(len(self._sites)))
+            self._note_snapshot(self._marks[-1] if self._marks else None, range(len(self._sites)))
         strategy, state, uplink = self._server.strategy, self._server.state, self._layout(question.messages)
         self._uplink, drawn = None, strategy.participants(state)
         asked = [site for site in range(len(self._sites)) if drawn is None or drawn[site]]
@@ -145,7 +145,7 @@ class QuorumPlayers(MaskedPlayers):
             _log.warning("round %d goes on without %s", question.round + 1, self._exchanges.who(late))
         if any(len(reply.payload) != self._sums.words * WORD.itemsize for reply in replies.values()):
             raise MaskError(f"stopped in round {question.round + 1:,}: a message has the wrong length")
-        self._rest_on(mark, present)
+        self._note_snapshot(mark, present)
         heard[present] = True
         share = len(present) / len(self._sites)
         self._exchanges.count_uplink(round(uplink.counted_bytes * share) if question.counted else 0)
@@ -156,7 +156,7 @@ class QuorumPlayers(MaskedPlayers):
 
     def snapshot(self) -> Snapshot:
         snapshot = super().snapshot()
-        self._rest_on(self._marks[-1], range(len(self._sites)))
+        self._note_snapshot(self._marks[-1], range(len(self._sites)))
         return snapshot
 
     def report(self) -> Values:
@@ -167,13 +167,13 @@ class QuorumPlayers(MaskedPlayers):
         self.told = sorted(self._gather(dict(enumerate(requests)), 0))
         return {}
 
-    def _rest_on(self, mark: int | None, sites: Iterable[int]) -> None:
+    def _note_snapshot(self, mark: int | None, sites: Iterable[int]) -> None:
         """These sites hold a snapshot of this mark, or none, and have been told nothing since."""
         for site in sites:
-            self._bases[site], self._since[site] = mark, []
+            self._last_marks[site], self._since[site] = mark, []
 
     def _release(self, site: int, present: list[int], ready: dict[int, wire.Reply], mark: int) -> wire.Request:
-        kept = [*self._marks, *filter(None, [self._bases[site]])]
+        kept = [*self._marks, *filter(None, [self._last_marks[site]])]
         peers = [ready[each].peer for each in _neighbours(site, present)]
         save = wire.Save(run=self.run, mark=mark, keep=kept)
         return wire.Request(release=wire.Release(present=present, peers=peers, save=save))
@@ -188,17 +188,17 @@ class QuorumPlayers(MaskedPlayers):
         """
         self._waits += 1
         for site, request in requests.items():
-            self._queues[site].append(_Errand(request))
+            self._queues[site].append(_Queued(request))
         replies: dict[int, wire.Reply] = {}
         failure, began, grace = None, time.monotonic(), self._server.strategy.grace
-        deadline = began + (self._post.timeout if needed else grace)
+        deadline = began + (self._transport.timeout if needed else grace)
         while True:
             self._send_next()
             awaited = [site for site in requests if site not in replies]
-            at_work = [site for site in awaited if site in self._sent]
-            if len(replies) >= needed and not any(self._sent[site][1] == self._waits for site in at_work):
+            unanswered = [site for site in awaited if site in self._sent]
+            if len(replies) >= needed and not any(self._sent[site][1] == self._waits for site in unanswered):
                 deadline = 0.0
-            if not awaited or (arrival := self._post.receive(deadline - time.monotonic())) is None:
+            if not awaited or (arrival := self._transport.receive(deadline - time.monotonic())) is None:
                 break
             site, octets = arrival
             request, _ = self._sent.pop(site)
@@ -223,7 +223,7 @@ class QuorumPlayers(MaskedPlayers):
         if failure is not None:
             raise failure
         if len(replies) < needed:
-            raise self._post.missing(awaited, time.monotonic() - began)
+            raise self._transport.missing(awaited, time.monotonic() - began)
         return replies
 
     def _send_next(self) -> None:
@@ -231,19 +231,19 @@ class QuorumPlayers(MaskedPlayers):
             if queue and site not in self._sent:
                 request = self._exchanges.address(site, *queue.popleft())
                 self._sent[site] = request, self._waits
-                self._post.post(site, request.SerializeToString())
+                self._transport.post(site, request.SerializeToString())
 
     def _restart(self, site: int, request: wire.Request | None) -> None:
         _log.warning("%s has restarted, and catches up", self._exchanges.who([site]))
         self._exchanges.forget(site)
-        errands = [_Errand(wire.Request(identify=wire.Identify())), _Errand(wire.Request(open=self._open_tasks[site]))]
-        errands.append(_Errand(wire.Request(), self._first))
-        if (mark := self._bases[site]) is not None:
-            errands.append(_Errand(wire.Request(restore=wire.Restore(run=self.run, mark=mark))))
-        errands += [_Errand(wire.Request(), each._replace(counted=False)) for each in self._since[site]]
+        queued = [_Queued(wire.Request(identify=wire.Identify())), _Queued(wire.Request(open=self._open_tasks[site]))]
+        queued.append(_Queued(wire.Request(), self._first))
+        if (mark := self._last_marks[site]) is not None:
+            queued.append(_Queued(wire.Request(restore=wire.Restore(run=self.run, mark=mark))))
+        queued += [_Queued(wire.Request(), each._replace(counted=False)) for each in self._since[site]]
         if request is not None and not request.HasField("release"):  # whose key is gone
-            errands.append(_Errand(request))
-        self._queues[site] = deque(errands)
+            queued.append(_Queued(request))
+        self._queues[site] = deque(queued)
 
 
 def _neighbours(player: int, present: list[int]) -> list[int]:

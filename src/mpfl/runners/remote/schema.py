@@ -69,7 +69,7 @@ class Uplink:
     @cached_property
     def forms(self) -> list[str]:
         """What each site is told."""
-        return [json.dumps([_spelt(*each, site) for each in self.messages.items()]) for site in self._sites]
+        return [json.dumps([_form_entry(*each, site) for each in self.messages.items()]) for site in self._sites]
 
     def pack(self, message: Message, value: Any) -> bytes:
         """The one site's piece of a message."""
@@ -97,7 +97,7 @@ class Uplink:
         """The sites whose pieces of a message with this `value` are not finite."""
         if isinstance(message, Compressed):
             players = self._layouts.own.not_finite(value, seed, round)
-            return hosts(self._sites, players)
+            return _sites_of(self._sites, players)
         if not is_float(message.dtype) or np.isfinite(value).all():
             return []
         return [site for site, each in enumerate(pieces) if not np.isfinite(np.frombuffer(each, message.dtype)).all()]
@@ -112,7 +112,7 @@ class Uplink:
         return [starts[site.stop] - starts[site.start] for site in self._sites]
 
 
-def _spelt(name: str, message: Message, site: range) -> list[Any]:
+def _form_entry(name: str, message: Message, site: range) -> list[Any]:
     if isinstance(message, Compressed):
         return [name, "compressed"]
     if isinstance(message, Summed):
@@ -148,17 +148,17 @@ def write_announcement(
         if isinstance(entry, Relayed):
             assert layouts is not None
             packed, starts = layouts.own.pack(entry.encoded) if entry.to_everyone else b"", layouts.own.offsets
-            spelt = [[name, "relayed", entry.message, entry.to_everyone]] * len(sites)
+            entries = [[name, "relayed", entry.message, entry.to_everyone]] * len(sites)
             pieces = [packed[: starts[site.start]] + packed[starts[site.stop] :] for site in sites]
         elif isinstance(entry, Sliced):
             kind = _type(entry.values.dtype).name
-            spelt = [[name, "sliced", kind, _own_lengths(entry.lengths, site)] for site in sites]
+            entries = [[name, "sliced", kind, _own_lengths(entry.lengths, site)] for site in sites]
             pieces = [piece.tobytes() for piece in _slices(entry, sites)]
         else:
             array = np.asarray(entry)
-            spelt = [[name, "array", _type(array.dtype).name, list(array.shape)]] * len(sites)
+            entries = [[name, "array", _type(array.dtype).name, list(array.shape)]] * len(sites)
             pieces = [array.tobytes()] * len(sites)
-        for form, payload, own, piece in zip(forms, payloads, spelt, pieces, strict=True):
+        for form, payload, own, piece in zip(forms, payloads, entries, pieces, strict=True):
             form.append(own)
             payload.append(piece)
     return [(form, b"".join(payload)) for form, payload in zip(forms, payloads, strict=True)]
@@ -210,8 +210,7 @@ def checksums(replica: Announcement, sites: Sequence[range]) -> list[int]:
     return [(common + hashing.checksum(each[site] for each in sliced)) % 2**32 for site in range(len(sites))]
 
 
-def hosts(sites: Sequence[range], players: Sequence[int] | np.ndarray) -> list[int]:
-    """The sites of these players."""
+def _sites_of(sites: Sequence[range], players: Sequence[int] | np.ndarray) -> list[int]:
     if not len(players):
         return []
     return np.unique(np.searchsorted([site.stop for site in sites], players, side="right")).tolist()
