@@ -26,9 +26,8 @@ def read_bounds(bounds: Any, family: Family, theta: PyTree) -> np.ndarray:
             sides = reading(bounds, family, theta)
             if sides.shape == (2, family.size) and (sides[0] <= sides[1]).all():
                 found.append(sides)
-    if len(found) == 2 and not np.array_equal(
-        found[0], found[1]
-    ):  # two parameters: the way of writing has to say which is meant
+    # With two parameters both readings may fit, and the way of writing has to say which is meant.
+    if len(found) == 2 and not np.array_equal(found[0], found[1]):
         found = [sides for sides in found if (sides[0] < sides[1]).any()]
         if len(found) == 2 and all(type(each) is not type(bounds) for each in bounds):
             found = found[1:] if isinstance(bounds, list) else found[:1]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import textwrap
 from collections.abc import Sequence
 from copy import copy
 from typing import Any, Self
@@ -17,7 +16,7 @@ from mpfl.messages.message import Values
 from mpfl.rounds.compiled import site_for
 from mpfl.runners.job import Job
 from mpfl.runners.portable import Parcel, Portable
-from mpfl.runners.ray.connection import losses
+from mpfl.runners.ray.connection import losses, one_line
 from mpfl.runners.ray.enclosures import Enclosure
 from mpfl.runners.ray.resources import hiding_gpus
 from mpfl.runners.remote import wire_pb2 as wire
@@ -110,7 +109,7 @@ class Actors:
                     self._replace(site, cause := error)
             if len(replies) == len(requests):
                 return replies
-        raise MpflError(f"a worker died {_MOST_REPLACEMENTS} times in a row: {textwrap.shorten(str(cause), 600)}")
+        raise MpflError(f"a worker died {_MOST_REPLACEMENTS} times in a row: {one_line(cause)}")
 
     def refuse(self, site: int, reason: str) -> None:
         raise ProtocolError(f"the reply of worker {site} was refused, since {reason}")

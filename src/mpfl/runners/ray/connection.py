@@ -31,7 +31,7 @@ def connect(address: str | None = None) -> Any:
             socket.create_connection((direct[1], int(direct[2])), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ImportError) as error:  # also another version, or no Ray client
-        raise InputError(f"cannot reach a Ray cluster at {address}: {_one_line(error)}") from error
+        raise InputError(f"cannot reach a Ray cluster at {address}: {one_line(error)}") from error
     return ray
 
 
@@ -51,8 +51,8 @@ def plain_errors() -> Iterator[None]:
     except RayTaskError as error:
         raise error.cause from error
     except RayError as error:
-        raise MpflError(f"the Ray cluster failed: {_one_line(error)}") from error
+        raise MpflError(f"the Ray cluster failed: {one_line(error)}") from error
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     return textwrap.shorten(str(error), 600)

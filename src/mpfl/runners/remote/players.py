@@ -78,10 +78,12 @@ class RemotePlayers:
         self._exchanges.downlink = self._downlink(announcement, counted)
 
     def ask(self, question: Question) -> Values:
-        known = self._uplink is not None and _same(self._uplink.messages, question.messages)
-        uplink = self._uplink = self._uplink if known and self._uplink else self._layout(question.messages)
+        previous = self._uplink
+        if self._uplink is None or not _same(self._uplink.messages, question.messages):
+            self._uplink = self._layout(question.messages)
+        uplink = self._uplink
         asked = {"task": question.task, "round": question.round, "size": question.size, "tol": question.tol}
-        forms = [""] * len(self._sites) if known else uplink.forms
+        forms = [""] * len(self._sites) if uplink is previous else uplink.forms
         requests = [wire.Request(ask=wire.Ask(form=form, **asked)) for form in forms]
         return self._collect(requests if question.task is Task.OPEN else self._checked(requests), uplink, question)
 

@@ -149,7 +149,7 @@ class Worker:
         self.site.announce(announcement)
 
     def _ask(self, task: wire.Ask, checksum: int | None) -> wire.Reply:
-        if task.task >= len(_TASKS) or self._opening is None:
+        if task.task >= len(_TASKS):
             raise ProtocolError("the coordinator asked an unknown question")
         if task.form:
             self.uplink = Uplink(read_messages(task.form), [range(len(self._players))], self._layouts)
