@@ -23,3 +23,8 @@ class Status(StrEnum):
     SAMPLING_NOISE = "sampling_noise"
     """The drawn samples' game is solved, but fresh samples move a best response by more than `tol`."""
     INTERRUPTED = "interrupted"
+
+    @property
+    def is_success(self) -> bool:
+        """Whether the run did what was asked, which need not be to converge."""
+        return self in (Status.CONVERGED, Status.COMPLETED, Status.STOPPED)

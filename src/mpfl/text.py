@@ -13,6 +13,11 @@ def fold(text: str) -> str:
     return "_".join(text.casefold().replace("-", " ").replace("_", " ").split())
 
 
+def loosely_folded(name: str) -> str:
+    """The same without closing punctuation. Names that differ only so are taken for a slip."""
+    return fold(name).rstrip(".,;")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that proposes the choice nearest to a mistyped word, with a space before it, or nothing."""
     by_fold = {fold(choice): choice for choice in choices}

@@ -1,6 +1,7 @@
 import inspect
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 import pytest
@@ -152,3 +153,10 @@ def test_a_python_file_may_import_its_neighbours_and_summarise(script, tmp_path)
 def test_a_fault_in_a_python_file_is_one_line_with_its_place(script, lines, name, message):
     with pytest.raises(mpfl.InputError, match=re.escape(message)):
         load(script(lines) + name)
+
+
+def test_python_files_load_in_several_threads_and_within_each_other(script, tmp_path):
+    inner = script("import time; time.sleep(0.05); game = make()")
+    (outer := tmp_path / "outer.py").write_text(f"import mpfl; game = mpfl.games.load({inner!r}).game")
+    with ThreadPoolExecutor() as threads:
+        assert all(each.game.players for each in threads.map(load, [inner, inner, outer]))

@@ -96,7 +96,6 @@ def serve(
 
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
-    from mpfl.report.wording import succeeded
     from mpfl.rounds.result import Status
     from mpfl.runners.grpc.authority import Authority
     from mpfl.runners.grpc.coordinator import Coordinator
@@ -144,7 +143,7 @@ def serve(
         typer.echo("Not every player has its strategy. Serve again, and have them all join.", err=True)
     elif checkpoint is None and result.status is not Status.BUDGET_SPENT:
         CheckpointStore(folder).keep_only(set())
-    raise typer.Exit(0 if succeeded(result) and derivatives.complete else 1)
+    raise typer.Exit(0 if result.status.is_success and derivatives.complete else 1)
 
 
 @app.command(rich_help_panel="Federation")
@@ -194,7 +193,6 @@ def join(
     """
     from mpfl.cli import output
     from mpfl.games.catalog import open_source
-    from mpfl.report.wording import succeeded
     from mpfl.runners.grpc.identity import Identity
     from mpfl.runners.grpc.member import join as join_federation
     from mpfl.runners.remote.dispatch import compute_inline
@@ -235,7 +233,7 @@ def join(
     else:
         typer.echo(f"The run has ended after {outcome.rounds:,} rounds: {outcome.status.replace('_', ' ')}.")
         typer.echo(printable(f"The strategy of {name} is " + (f"saved in {out}." if out else json.dumps(content["x"]))))
-    raise typer.Exit(0 if succeeded(outcome.result) else 1)
+    raise typer.Exit(0 if outcome.result.status.is_success else 1)
 
 
 def _starting_from(player: "Player", name: str, folder: Path) -> "Player":

@@ -21,7 +21,6 @@ from mpfl.report.wording import (
     explanation,
     shown,
     strategies_sheet,
-    succeeded,
     traffic,
     verdict,
 )
@@ -108,7 +107,7 @@ def print_result(result: Result, summary: Summary, title: str, folder: Path | No
     for caption, value in (figures | traffic(result)).items():
         grid.add_row(shown(caption), shown(value))
     console.print("", grid, "", sep="")
-    console.print(verdict(result), style="bold green" if succeeded(result) else "bold red")
+    console.print(verdict(result), style="bold green" if result.status.is_success else "bold red")
     console.print(explanation(result), soft_wrap=True)
     if folder:
         console.print(printable(f"Saved in {folder}. Open {folder / 'report.html'} in a browser."), soft_wrap=True)

@@ -51,7 +51,6 @@ def solve(
 
     from mpfl.cli import output
     from mpfl.games.catalog import load
-    from mpfl.report.wording import succeeded
     from mpfl.storage.results import load_result, result_destination
 
     with output.stdout_kept_clean(run.as_json):
@@ -81,4 +80,4 @@ def solve(
         output.print_json(result, summary, loaded.notes, **derivatives.as_json())
     else:
         output.print_result(result, summary, loaded.description, out)
-    raise typer.Exit(0 if succeeded(result) and derivatives.complete else 1)
+    raise typer.Exit(0 if result.status.is_success and derivatives.complete else 1)

@@ -15,7 +15,7 @@ from mpfl.local.implicit.coupled import Coupled
 from mpfl.local.implicit.linear import Equations
 from mpfl.methods import auto
 from mpfl.rounds.result import Result
-from mpfl.server.implicit import Ties, usage_prices
+from mpfl.server.implicit import CouplingConditions, usage_prices
 
 CONTINUUM = "it seems to lie in a continuum of equilibria, since its conditions leave a direction free"
 
@@ -36,19 +36,24 @@ class Linearised:
         duals = None if result.duals is None else np.concatenate(result.duals)
         usual, first = np.abs(x).mean(), np.abs(start).mean() or 1.0
         self.players = players = Coupled(model, x, total, prices, duals, usual if usual > RESOLUTION * first else first)
-        self.ties = ties = Ties(roster.shared, total, usage, result.multipliers, players.reach, players.energy)
+        self.coupling = coupling = CouplingConditions(
+            roster.shared, total, usage, result.multipliers, players.reach, players.energy
+        )
 
         self._split = players.matrix.shape[0]
-        blocks = [[players.matrix, players.inputs @ ties.announced], [-ties.sums @ players.outputs, ties.matrix]]
-        self._is_weak = np.r_[players.conditions.is_weak, ties.is_weak]
-        self._equations = Equations(sparse.block_array(blocks), np.r_[players.shifts, ties.shifts], self._is_weak)
-        self.sizes = np.r_[players.conditions.sizes, ties.sizes]
+        blocks = [
+            [players.matrix, players.inputs @ coupling.announced],
+            [-coupling.sums @ players.outputs, coupling.matrix],
+        ]
+        self._is_weak = np.r_[players.conditions.is_weak, coupling.is_weak]
+        self._equations = Equations(sparse.block_array(blocks), np.r_[players.shifts, coupling.shifts], self._is_weak)
+        self.sizes = np.r_[players.conditions.sizes, coupling.sizes]
         """Of each equation's terms."""
 
     def residual(self, game: Game) -> np.ndarray:
         """R for a slightly different game, less what is the same in all."""
         own, sums = np.split(self.players.residual(self._model(game)), [self._split])
-        return np.r_[own, self.ties.residual(game.roster.shared) - self.ties.sums @ sums]
+        return np.r_[own, self.coupling.residual(game.roster.shared) - self.coupling.sums @ sums]
 
     def move(self, change: np.ndarray) -> np.ndarray:
         """The change of z that offsets this change of R, or each column of them."""
@@ -62,7 +67,7 @@ class Linearised:
         return move[: len(self.x)]
 
     def multipliers(self, move: np.ndarray) -> np.ndarray:
-        return self.ties.of_multipliers(move[self._split :])
+        return self.coupling.of_multipliers(move[self._split :])
 
     def duals(self, move: np.ndarray) -> list[np.ndarray]:
         conditions = self.players.conditions
@@ -104,7 +109,7 @@ class Linearised:
             what = (
                 f"a constraint or a kink of player {names[conditions.owners[first]]!r}"
                 if first < self._split
-                else f"row {self.ties.row(first - self._split)} of the shared constraints"
+                else f"row {self.coupling.row(first - self._split)} of the shared constraints"
             )
             raise NotDifferentiable(
                 f"{what} is on the point of binding, so the two sides' slopes differ. Move the parameters a little"

@@ -21,7 +21,7 @@ from mpfl.game.partition import classify
 from mpfl.game.player import Loader, Player
 from mpfl.game.population import Population, count_of, entries_of
 from mpfl.game.rows import is_nonlinear
-from mpfl.game.shape import Shape, flatten
+from mpfl.game.shape import Shape, by_column, flatten
 from mpfl.local.implicit.conditions import picking_of
 from mpfl.local.sets import Sets
 from mpfl.oracles.jax.kernels import kernel
@@ -143,8 +143,9 @@ def _through_contributions(linearised: Linearised) -> tuple[np.ndarray, sparse.c
     using = (sparse.csr_array((0, width)) if roster.shared is None else roster.shared.on_total) @ adding
     sums = sparse.vstack([adding, using] if coupling.is_summed else [using])
     seen = sparse.csr_array((players.matrix.shape[0], adding.shape[1])) if roster.view.complete else players.in_seen
-    summing = sparse.eye_array(adding.shape[1]) if roster.axis is None else coupling._over_axis
-    return players.conditions.prices @ using @ summing, sparse.vstack([seen, -linearised.ties.sums @ sums]) @ summing
+    summing = sparse.eye_array(adding.shape[1]) if roster.axis is None else coupling.over_axis
+    in_contributions = sparse.vstack([seen, -linearised.coupling.sums @ sums])
+    return players.conditions.prices @ using @ summing, in_contributions @ summing
 
 
 def _losses(game: Game, x: Array, others: Array) -> Array:
@@ -192,7 +193,7 @@ def _table(entry: Player | Population) -> PyTree:
     data: Any = entry.data
     if callable(data) or isinstance(data, Loader):
         raise Untraceable
-    return {name: data[name] for name in data.columns} if hasattr(data, "columns") else data
+    return by_column(data)
 
 
 def _is_array(leaf: Any) -> bool:
@@ -219,18 +220,10 @@ def _contributions(game: Game, x: Array) -> Array:
     for places in classify((id(entry.contribution), roster.shapes[first]) for first, entry in entries).values():
         members = np.concatenate([entries[place][0] + np.arange(count_of(entries[place][1])) for place in places])
         function, shape = entries[places[0]][1].contribution or (lambda own: own), roster.shapes[members[0]]
-        rows = jax.vmap(_on_flat(function, shape))(x[roster.starts[members, None] + np.arange(shape.size)])
+        rows = jax.vmap(shape.on_flat(function))(x[roster.starts[members, None] + np.arange(shape.size)])
         found.append(rows.ravel())
         owners.append(np.repeat(members, rows.shape[1]))
     return jnp.concatenate(found)[np.argsort(np.concatenate(owners), kind="stable")]
-
-
-def _on_flat(function: Callable[[PyTree], PyTree], shape: Shape) -> Callable[[Array], Array]:
-    def flat(x: Array) -> Array:
-        value = function(shape.unravel(x))
-        return Shape.of(value).ravel(value)
-
-    return flat
 
 
 def _sets(game: Game, lower: np.ndarray, upper: np.ndarray) -> tuple[Array, Array, Array, list[int]]:
@@ -282,7 +275,7 @@ def _require_constant(part: Any, shape: Shape) -> None:
         return
     held = list(vars(part).values())
     if function := part.function if isinstance(part, Projection) else part.fun if is_nonlinear(part) else None:
-        held += jax.make_jaxpr(_on_flat(function, shape))(np.zeros(shape.size)).consts
+        held += jax.make_jaxpr(shape.on_flat(function))(np.zeros(shape.size)).consts
     for other in getattr(part, "others", ()):
         _require_constant(other, shape)
     if any(map(_is_traced, jax.tree.leaves(held))):

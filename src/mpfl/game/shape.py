@@ -1,7 +1,7 @@
 """The form of a strategy, and its conversion to and from a flat vector."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import compress
@@ -27,6 +27,11 @@ def is_numeric(leaf: Any) -> bool:
 def flatten(tree: PyTree) -> tuple[list[Any], Any]:
     """Flatten a pytree, taking a list of plain numbers as the array that its author meant."""
     return jax.tree.flatten(tree, is_leaf=_is_number_list)
+
+
+def by_column(data: PyTree) -> PyTree:
+    """A data frame as a dict of its columns, and anything else as it is."""
+    return {name: data[name] for name in data.columns} if hasattr(data, "columns") else data
 
 
 def _is_number_list(node: Any) -> bool:
@@ -120,6 +125,15 @@ class Shape:
         for place, leaf in self.statics:
             leaves.insert(place, leaf)
         return self.structure.unflatten(leaves)
+
+    def on_flat(self, function: Callable[[PyTree], PyTree]) -> Callable[[Array], Array]:
+        """A function of a strategy, from a flat vector to a flat vector."""
+
+        def flat(vector: Array) -> Array:
+            value = function(self.unravel(vector))
+            return Shape.of(value).ravel(value)
+
+        return flat
 
     def unravel_rows(self, rows: np.ndarray) -> list[PyTree]:
         """A strategy for each row, as views of it."""

@@ -1,6 +1,7 @@
 """Games written in Python: `file.py` or `file.py:name`."""
 
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from mpfl.summary import Summary
 from mpfl.text import counted, some, suggest
 
 MAX_BYTES = 64 << 20
+_running = threading.RLock()
+"""All game files run under one module name, so threads take turns."""
 
 
 class PythonFile(Source):
@@ -133,14 +136,15 @@ def _run(path: Path) -> dict[str, Any]:
         sys.path.insert(0, folder)
     # Dataclasses look their module up while they are defined. Once it is gone, its functions travel to other
     # processes by value.
-    outer, sys.modules[module.__name__] = sys.modules.get(module.__name__), module
-    try:
-        with blamed_on(path):
-            exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
-    finally:
-        del sys.modules[module.__name__]
-        if outer:  # the file that is loading this one
-            sys.modules[module.__name__] = outer
+    with _running:
+        outer, sys.modules[module.__name__] = sys.modules.get(module.__name__), module
+        try:
+            with blamed_on(path):
+                exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+        finally:
+            del sys.modules[module.__name__]
+            if outer:  # the file that is loading this one
+                sys.modules[module.__name__] = outer
     return vars(module)
 
 

@@ -53,7 +53,7 @@ class Coupling:
     def contributions(self, x: np.ndarray) -> np.ndarray:
         """Joined in player order."""
         values = x if self._functions is None else self._functions.values(x)
-        return values if self.roster.axis is None else self._over_axis @ values
+        return values if self.roster.axis is None else self.over_axis @ values
 
     def total(self, x: np.ndarray) -> np.ndarray:
         """The sum of these players' contributions."""
@@ -80,7 +80,7 @@ class Coupling:
         if self._sensitivity is None or not self.is_linear:
             identity, shared = sparse.eye_array(self._size, format="csr"), self.roster.shared
             jacobian = identity if self._functions is None else self._functions.jacobian(x)
-            jacobian = jacobian if self.roster.axis is None else self._over_axis @ jacobian
+            jacobian = jacobian if self.roster.axis is None else self.over_axis @ jacobian
             usage = self._on_own
             if shared is not None and shared.on_total.nnz:
                 usage = usage + sparse.kron(np.ones((1, len(self._indices))), shared.on_total, "csr") @ jacobian
@@ -100,7 +100,7 @@ class Coupling:
         if self._functions is None or shared is None or not shared.on_total.nnz:
             return None
         weights = np.tile(prices @ shared.on_total, len(self._indices))
-        return self._functions.hessian(x, weights if self.roster.axis is None else weights @ self._over_axis)
+        return self._functions.hessian(x, weights if self.roster.axis is None else weights @ self.over_axis)
 
     @cached_property
     def _on_own(self) -> sparse.csr_array:
@@ -116,7 +116,7 @@ class Coupling:
         )
 
     @cached_property
-    def _over_axis(self) -> sparse.csr_array:
+    def over_axis(self) -> sparse.csr_array:
         """Sums each contribution over the observation's axis."""
         roster = self.roster
         assert roster.total is not None

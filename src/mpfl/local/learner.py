@@ -18,6 +18,7 @@ from mpfl.local.hosted import Hosted
 from mpfl.messages.message import Values
 from mpfl.oracles.training.samples import Samples
 from mpfl.oracles.training.trainer import VALIDATION_LOSS, Trainer
+from mpfl.snapshot import nest, part
 from mpfl.validation import require_room
 
 _FEWEST_STEPS, _MOST_STEPS = 10, 200
@@ -174,7 +175,7 @@ class LocalLearner:
 
     def snapshot(self) -> Values:
         with self._blaming():
-            saved = {f"trainer.{name}": array for name, array in self.trainer.snapshot().items()}
+            saved = nest("trainer", self.trainer.snapshot())
         vectors = {"copy": self._copy.copy(), "view": self.view.copy(), "others": self._others.copy()}
         counts = np.array([self._samples_seen, self._calls, self.has_turn])
         if self._unsettled is not None:
@@ -184,7 +185,7 @@ class LocalLearner:
         return saved | vectors | {"counts": counts, "spacing": np.array(self.spacing), "taken": taken}
 
     def restore(self, snapshot: Values) -> None:
-        self.trainer.restore(under("trainer.", snapshot))
+        self.trainer.restore(part(snapshot, "trainer"))
         self._copy, self.view, self._others = (np.array(snapshot[name]) for name in ("copy", "view", "others"))
         self._unsettled = (..., snapshot["unsettled"]) if "unsettled" in snapshot else None
         self._samples_seen, self._calls, has_turn = snapshot["counts"].tolist()
@@ -193,15 +194,15 @@ class LocalLearner:
             self._account.taken = Steps.listed(snapshot["taken"])
 
     def _read_view(self, number: int) -> None:
-        exchange, part = self._exchange, slice(number, None, self._exchange.count)
+        exchange, own = self._exchange, slice(number, None, self._exchange.count)
         seen, others = self.view[number], self._others
         if exchange.aggregated:
             seen = (seen - self._copy[number]) / exchange.divisor if exchange.summed else seen
-            others[part] = self._weight * self._origin[part] + seen[: len(others[part])]
+            others[own] = self._weight * self._origin[own] + seen[: len(others[own])]
             return
         for player, (size, width) in enumerate(zip(exchange.sizes, exchange.widths, strict=True)):
             if player != self.index:
-                others[:size][part] = seen[: len(others[:size][part])]
+                others[:size][own] = seen[: len(others[:size][own])]
                 seen, others = seen[width:], others[size:]
 
     def _rows(self) -> np.ndarray:
@@ -286,7 +287,3 @@ def _turns(exchange: Exchange, seed: int, first: int, end: int) -> np.ndarray:
     for row, round in zip(turns, range(first, end), strict=True):
         row[exchange.participants(seed, round)] = True
     return turns
-
-
-def under(prefix: str, values: Values) -> Values:
-    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}

@@ -12,8 +12,9 @@ from mpfl.errors import InputError
 from mpfl.game.learner import Learner, Spent, Steps
 from mpfl.local.exchange import DIGEST_BYTES, EVERYONE, NAME_BYTES, TURN, Exchange
 from mpfl.local.hosted import Hosted, Work
-from mpfl.local.learner import LocalLearner, LocalTraining, under
+from mpfl.local.learner import LocalLearner, LocalTraining
 from mpfl.messages.message import Values
+from mpfl.snapshot import part
 
 
 class Training(Work):
@@ -122,7 +123,7 @@ class Training(Work):
     def restore(self, snapshot: Values) -> None:
         self._introducing = bool(snapshot["introducing"])
         for index, member in self._members.items():
-            member.restore(under(f"{index}.", snapshot))
+            member.restore(part(snapshot, str(index)))
 
 
 def _train(members: list[LocalLearner], round: int) -> list[float]:

@@ -19,7 +19,6 @@ from mpfl.report.wording import (
     gains_sheet,
     shown,
     strategies_sheet,
-    succeeded,
     traffic,
     verdict,
 )
@@ -56,7 +55,7 @@ def write_report(
         verdict=verdict(result),
         explanation=explanation(result),
         settings=json.dumps(to_json(result.settings), ensure_ascii=False, indent=2),
-        succeeded=succeeded(result),
+        succeeded=result.status.is_success,
         gains=gains and excerpt(gains, rows=MAX_ROWS, columns=MAX_COLUMNS),
         convergence={along: draw_convergence(result.history, along) for along in ("round", "bits")},
         costs=costs | {name.replace("_", " ").capitalize(): shown(count) for name, count in result.transport.items()},

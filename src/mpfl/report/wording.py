@@ -76,18 +76,14 @@ def data_size(bits: float) -> str:
     return f"{bits / 8 / 1000**power:.4g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
 
 
-def succeeded(result: Result) -> bool:
-    """Whether the run did what was asked: it converged, or it had no tolerance and ran its budget."""
-    return result.status in (Status.CONVERGED, Status.COMPLETED, Status.STOPPED)
-
-
 def verdict(result: Result) -> str:
     """The status as a heading."""
     if result.converged:
         return "Equilibrium found"
     if result.settings.get("method", {}).get("name") == "train":
-        return "Trained" if succeeded(result) else "Training ended early"
-    return "Budget run, with no tolerance to meet" if succeeded(result) else "Not an equilibrium"
+        return "Trained" if result.status.is_success else "Training ended early"
+    headings = {Status.COMPLETED: "Budget run, with no tolerance to meet", Status.STOPPED: "Stopped by the callback"}
+    return headings.get(result.status, "Not an equilibrium")
 
 
 def explanation(result: Result) -> str:

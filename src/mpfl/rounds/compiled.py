@@ -23,8 +23,8 @@ from mpfl.rounds.method import Method
 from mpfl.rounds.round import Opening, Question, Task, play_round
 from mpfl.rounds.server import Server, relaying
 from mpfl.rounds.site import Drifted, Site
-from mpfl.rounds.snapshot import Snapshot
 from mpfl.server.relay import Relay, Replica, combine
+from mpfl.snapshot import Snapshot
 
 _LONGEST_CHUNK = 4096
 _CHUNK_SECONDS = 0.2

@@ -8,8 +8,8 @@ import numpy as np
 from mpfl.messages.message import Values
 from mpfl.rounds.round import BLACK_BOXES, NORMS, RESOLUTION, VERDICT, Opening, Proposers, Question, Task, play_round
 from mpfl.rounds.server import Server
-from mpfl.rounds.snapshot import Snapshot
 from mpfl.server.accuracy import yardstick
+from mpfl.snapshot import Snapshot
 
 _RESOLUTIONS, _LOOSEST_TOL = 10, 1e-2
 

@@ -4,22 +4,24 @@ import numpy as np
 
 from mpfl.rounds.result import EquilibriumCheck, Status
 from mpfl.rounds.server import Server
+from mpfl.text import counted
 
 
 def explain(
     status: Status, server: Server, x: np.ndarray | None, history: dict[str, np.ndarray], check: EquilibriumCheck | None
 ) -> str:
     rounds, roster = int(history["round"][-1]), server.roster
+    taken = counted(rounds, "round")
     tunable = hasattr(server.method.local, "step_size")
     match status:
         case Status.CONVERGED:
-            return f"converged in {rounds:,} rounds"
+            return f"converged in {taken}"
         case Status.COMPLETED:
-            return f"ran the whole budget: {rounds:,} rounds"
+            return f"ran the whole budget: {taken}"
         case Status.STOPPED:
-            return f"stopped by the callback after {rounds:,} rounds"
+            return f"stopped by the callback after {taken}"
         case Status.INTERRUPTED:
-            return f"interrupted after {rounds:,} rounds"
+            return f"interrupted after {taken}"
         case Status.DIVERGED if tunable:
             return (
                 f"diverged at round {rounds:,}: the strategies grew without bound, or a loss was not finite. "
@@ -44,13 +46,13 @@ def explain(
         case Status.NOT_BEST_RESPONSE:
             advice = "the step size may be too small, or " if tunable else ""
             return (
-                f"the run came to rest after {rounds:,} rounds, but this is not a best response {_for_whom(check)}: "
+                f"the run came to rest after {taken}, but this is not a best response {_for_whom(check)}: "
                 f"{advice}it may be a maximum, a saddle or a poor local minimum of that loss, or the loss may be "
                 "unbounded below. Losses are minimised, and should be jnp.inf beyond a pole. Else try another start"
             )
         case Status.STALLED:
             return (
-                f"stalled after {rounds:,} rounds{_unmet(check)}. The game may have no equilibrium, may not be "
+                f"stalled after {taken}{_unmet(check)}. The game may have no equilibrium, may not be "
                 "monotone or smooth, or may be too ill-conditioned for this tol. Try another start or a larger tol"
             )
     residual = history["residual"]
@@ -60,7 +62,7 @@ def explain(
         advice += ": try an SVRG method, another step size, or the default method" if tunable else ""
     else:
         advice = "Raise max_rounds or max_bits to go on"
-    return f"the budget is spent after {rounds:,} rounds{_unmet(check)}. {advice}"
+    return f"the budget is spent after {taken}{_unmet(check)}. {advice}"
 
 
 def _for_whom(check: EquilibriumCheck | None) -> str:

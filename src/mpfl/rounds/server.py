@@ -17,8 +17,8 @@ from mpfl.messages.codec import Codec, channel_of
 from mpfl.messages.message import Announcement, Compressed, Message, Relayed, Sliced, Summed, Values
 from mpfl.rounds.method import Method
 from mpfl.rounds.round import Opening
-from mpfl.rounds.snapshot import Snapshot, nest, part
 from mpfl.server.strategy import Setting, State
+from mpfl.snapshot import Snapshot, nest, part
 
 
 class Server:

@@ -36,7 +36,7 @@ from mpfl.oracles.jax.group import Group
 from mpfl.rounds.fingerprint import fingerprints
 from mpfl.rounds.method import Method
 from mpfl.rounds.round import Opening, Question, Task
-from mpfl.rounds.snapshot import Snapshot, nest
+from mpfl.snapshot import Snapshot, nest
 
 
 class Drifted(MpflError):

@@ -23,8 +23,8 @@ from mpfl.rounds.result import Result
 from mpfl.rounds.round import Opening
 from mpfl.rounds.run import Limits, Run
 from mpfl.rounds.server import Server
-from mpfl.rounds.snapshot import StateLost
 from mpfl.runners.watch import watching
+from mpfl.snapshot import StateLost
 from mpfl.storage.archive import reserved
 from mpfl.storage.checkpoints import DEFAULT_SECONDS, Checkpoints
 from mpfl.storage.description import describe_game, digest

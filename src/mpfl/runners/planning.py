@@ -20,7 +20,7 @@ from mpfl.game.roster import Roster
 from mpfl.local.training import reported
 from mpfl.methods import auto, train
 from mpfl.rounds.method import Method
-from mpfl.rounds.result import NotConverged, Progress, Result, Status
+from mpfl.rounds.result import NotConverged, Progress, Result
 from mpfl.rounds.run import Limits
 from mpfl.runners.job import Job, Runner
 from mpfl.runners.placement import placed
@@ -146,7 +146,7 @@ def strategies_of(point: Result | Sequence[PyTree], roster: Roster, purpose: str
 
 def conclude(result: Result, throw: bool) -> Result:
     """Return the result, or raise if it is a failure and `throw` is set."""
-    if throw and result.status not in (Status.CONVERGED, Status.COMPLETED, Status.STOPPED):
+    if throw and not result.status.is_success:
         raise NotConverged(result)
     return result
 

@@ -41,7 +41,7 @@ class ClosedForm(ServerStrategy):
 
     @cached_property
     @abstractmethod
-    def reading(self) -> sparse.csr_array | None:
+    def to_outputs(self) -> sparse.csr_array | None:
         """From such a vector to the *outputs*: the total, and then the usage of the shared rows. `None` if unknown."""
 
     @abstractmethod
@@ -49,7 +49,7 @@ class ClosedForm(ServerStrategy):
         """Of the outputs to the *point*: the total, and then the prices of the usage."""
 
     @abstractmethod
-    def spelt(self, point: np.ndarray) -> np.ndarray:
+    def announced(self, point: np.ndarray) -> np.ndarray:
         """As it is announced."""
 
     def opening(self, roster: Roster) -> Mapping[str, Message]:
@@ -57,11 +57,11 @@ class ClosedForm(ServerStrategy):
 
     def init(self, setting: Setting) -> tuple[Values, Announcement]:
         shared, seen = setting.roster.shared, setting.opening["seen"]
-        is_lost = bool(setting.opening["unfit"]) or self.reading is None or setting.tol is None
+        is_lost = bool(setting.opening["unfit"]) or self.to_outputs is None or setting.tol is None
         state: Values = {"is_lost": is_lost, "idle": 0, "size": 0.0, "peak": 0.0, "is_stopped": False}
         state |= {"gap": 0.0, "least_gap": math.inf, "error": math.inf, "least_error": math.inf}
         state["multipliers"] = np.zeros(0 if shared is None else len(shared.lower))
-        point = seen if self.reading is None else self._with_prices(self.reading @ seen, 0.0)
+        point = seen if self.to_outputs is None else self._with_prices(self.to_outputs @ seen, 0.0)
         return self._announce(state, Action.LEAVE if is_lost else Action.START, point)
 
     def messages(self, state: Values) -> Mapping[str, Message]:
@@ -77,30 +77,30 @@ class ClosedForm(ServerStrategy):
 
     @one_blas_thread()
     def step(self, state: Values, received: Values) -> tuple[Values, Announcement]:
-        state, point, reading, observed = dict(state), state["point"], self.reading, self._observed
-        assert reading is not None
+        state, point, to_outputs, observed = dict(state), state["point"], self.to_outputs, self._observed
+        assert to_outputs is not None
         if not all(np.isfinite(each).all() for each in received.values()):
             return self._announce(state | {"is_lost": True}, Action.LEAVE, point)
-        outputs, shared, steps = reading @ received["seen"], self._shared, 1.0
+        outputs, shared, steps = to_outputs @ received["seen"], self._shared, 1.0
         if state["action"] > Action.STEP:
             state["size"] = math.sqrt(received["size"])
             return self._announce(state, Action.REST, self._with_prices(outputs, point[observed:]))
 
         if state["action"] == Action.START:
-            state["reach"], state["energy"] = abs(reading) @ received["reach"], float(received["energy"]) or 1.0
+            state["reach"], state["energy"] = abs(to_outputs) @ received["reach"], float(received["energy"]) or 1.0
             state["prices"] = np.array(shared.first(outputs[observed:], state["reach"][observed:], state["energy"]))
         else:
             state["size"], state["error"] = np.sqrt(received["progress"][1:])
             steps, state["peak"] = received["progress"][0] / len(self.setting.roster), max(state["peak"], state["size"])
         prices, rows = Prices(*state["prices"]), shared.at(outputs[observed:])
         system = System(self.response(received["responses"]), observed, rows, prices, state["reach"], state["energy"])
-        free = reading @ received["move"] + self._with_prices(outputs - point, 0.0)
+        free = to_outputs @ received["move"] + self._with_prices(outputs - point, 0.0)
         surplus = prices.price @ rows.jacobian - point[observed:]
 
         gap = (received["gap"][0] + prices.products().sum()) / max(received["gap"][1] + len(prices.products()), 1)
         barrier, _, keep = aim(gap, state["gap"], steps)
         affine = system.solve(free, surplus, 0.0)
-        move = system.solve(free + barrier * (reading @ received["per_barrier"]), surplus, barrier)
+        move = system.solve(free + barrier * (to_outputs @ received["per_barrier"]), surplus, barrier)
         price = prices.price + affine.prices.price
         state["multipliers"] = shared.by_row(np.where((prices.weight > 0) & (price < prices.price / 10), 0.0, price))
         missed = shared.violation(rows.values + rows.jacobian @ affine.usage)
@@ -118,7 +118,7 @@ class ClosedForm(ServerStrategy):
         state["prices"] = np.array(prices.moved(move.prices, prices.longest_step(move.prices, keep)))
         state, announcement = self._announce(state, Action.STEP, point + move.point)
         return state, announcement | {
-            "affine": self.spelt(point + affine.point),
+            "affine": self.announced(point + affine.point),
             "numbers": np.array([barrier, keep]),
         }
 
@@ -128,7 +128,7 @@ class ClosedForm(ServerStrategy):
         return Status.STALLED if state["is_stopped"] else Status.CONVERGED
 
     def most_bits_down(self, state: Values) -> int:
-        return 64 * len(self.setting.roster) * (2 * self.spelt(state["point"]).size + 3)
+        return 64 * len(self.setting.roster) * (2 * self.announced(state["point"]).size + 3)
 
     def closing(self, state: Values) -> tuple[Values, Announcement]:
         return self._announce(state | {"is_stopped": state["action"] != Action.FINISH}, Action.STOP, state["point"])
@@ -157,12 +157,15 @@ class ClosedForm(ServerStrategy):
 
     @cached_property
     def _observed(self) -> int:
-        assert self.reading is not None
+        assert self.to_outputs is not None
         shared = self.setting.roster.shared
-        return int(self.reading.shape[0] - (0 if shared is None else shared.size))
+        return int(self.to_outputs.shape[0] - (0 if shared is None else shared.size))
 
     def _with_prices(self, outputs: np.ndarray, prices: np.ndarray | float) -> np.ndarray:
         return np.append(outputs[: self._observed], prices + np.zeros(len(outputs) - self._observed))
 
     def _announce(self, state: Values, action: Action, point: np.ndarray) -> tuple[Values, Announcement]:
-        return state | {"action": int(action), "point": point}, {"action": np.uint8(action), "point": self.spelt(point)}
+        return state | {"action": int(action), "point": point}, {
+            "action": np.uint8(action),
+            "point": self.announced(point),
+        }

@@ -17,7 +17,7 @@ from mpfl.local.hosted import Hosted, Work
 from mpfl.local.implicit.linear import Equations, slope
 from mpfl.local.implicit.work import MOVE, POINT, DifferentiatingWork
 from mpfl.messages.message import Announcement, Message, Summed, Values
-from mpfl.server.implicit import Ties, usage_prices
+from mpfl.server.implicit import CouplingConditions, usage_prices
 from mpfl.server.strategy import ServerStrategy, Setting
 from mpfl.status import Status
 
@@ -159,16 +159,19 @@ class Differentiating(ServerStrategy):
     def _solve(self, inner: Any, received: Values) -> tuple[np.ndarray, Values]:
         (total, multipliers), shared = self._equilibrium(inner), self.setting.roster.shared
         usage, response = received["sums"][len(total) :], received["response"]
-        ties = Ties(shared, total, usage, multipliers, received["reach"], float(received["energy"]))
-        change = slope(lambda value: ties.residual(self.nearby.roster(value).shared), self.value, ties.sizes)
-        matrix, side = ties.matrix - ties.sums @ response[:, :-1] @ ties.announced, ties.sums @ response[:, -1] - change
+        coupling = CouplingConditions(shared, total, usage, multipliers, received["reach"], float(received["energy"]))
+        change = slope(lambda value: coupling.residual(self.nearby.roster(value).shared), self.value, coupling.sizes)
+        matrix, side = (
+            coupling.matrix - coupling.sums @ response[:, :-1] @ coupling.announced,
+            coupling.sums @ response[:, -1] - change,
+        )
         if not (np.isfinite(matrix).all() and math.isfinite(side.sum())):
             raise NotDifferentiable("a response is not finite")
-        equations = Equations(matrix, ties.shifts, ties.is_weak)
+        equations = Equations(matrix, coupling.shifts, coupling.is_weak)
         move = equations.solve(side)
         if equations.misses(move, side).any() or equations.free_move(len(side)) is not None:
             raise NotDifferentiable("the total or the prices are not determined")
-        return ties.announced @ move, {"total": move[: len(total)], "multipliers": ties.of_multipliers(move)}
+        return coupling.announced @ move, {"total": move[: len(total)], "multipliers": coupling.of_multipliers(move)}
 
 
 def _size(roster: Roster) -> int:

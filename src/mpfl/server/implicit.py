@@ -17,7 +17,7 @@ def usage_prices(shared: SharedConstraints | None, usage: np.ndarray, multiplier
     return np.zeros(0) if shared is None else multipliers @ shared.linearise(usage)[1]
 
 
-class Ties:
+class CouplingConditions:
     """Linearises at once.
 
     Args:

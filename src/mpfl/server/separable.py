@@ -41,7 +41,7 @@ class Separable(ClosedForm):
         return size, (2, size, size)
 
     @cached_property
-    def reading(self) -> sparse.csr_array | None:
+    def to_outputs(self) -> sparse.csr_array | None:
         return None if self._usage is None else sparse.csr_array(np.vstack([np.eye(self._usage.shape[1]), self._usage]))
 
     def response(self, sent: np.ndarray) -> sparse.csr_array:
@@ -49,7 +49,7 @@ class Separable(ClosedForm):
         on_total = np.hstack([sent[0], sent[1] @ self._usage.T])
         return sparse.csr_array(np.vstack([on_total, self._usage @ on_total]))
 
-    def spelt(self, point: np.ndarray) -> np.ndarray:
+    def announced(self, point: np.ndarray) -> np.ndarray:
         """The total and the price of each coordinate."""
         total, prices = np.split(point, self.setting.roster.sizes[:1])
         return np.stack([total, prices @ self._usage]) if len(prices) else total[None]

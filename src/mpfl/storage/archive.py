@@ -11,7 +11,7 @@ import numpy as np
 
 from mpfl.errors import InputError, MpflError
 from mpfl.files import atomic_write, locked
-from mpfl.rounds.snapshot import Snapshot
+from mpfl.snapshot import Snapshot
 from mpfl.storage.migrations import from_version_1
 
 FORMAT_VERSION = 2

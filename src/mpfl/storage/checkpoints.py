@@ -16,7 +16,7 @@ from mpfl.rounds.engine import Engine
 from mpfl.rounds.history import History
 from mpfl.rounds.round import Opening
 from mpfl.rounds.run import Limits, Run
-from mpfl.rounds.snapshot import Snapshot, nest, part
+from mpfl.snapshot import Snapshot, nest, part
 from mpfl.storage.archive import CannotSave, CheckpointStore, Damaged, prepare
 from mpfl.storage.description import difference, named
 

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from mpfl.rounds.snapshot import Snapshot, nest, part
+from mpfl.snapshot import Snapshot, nest, part
 
 
 def from_version_1(old: Snapshot) -> Snapshot:

@@ -12,7 +12,7 @@ from mpfl.games.cournot.market import Market
 from mpfl.games.cournot.network import Network
 from mpfl.games.cournot.units import Ownership, Stores, Units, positions_by
 from mpfl.storage.tables.hourly import HOUR_LABELS
-from mpfl.text import counted, fold, some
+from mpfl.text import counted, loosely_folded, some
 
 Placed = TypeVar("Placed", Units, Stores)
 
@@ -49,9 +49,9 @@ def beside(stores: Stores, units: Units, path: Path) -> Stores:
     """The stores in player order, with names that cannot be taken for those of generators or of their owners."""
     if twice := sorted({*stores.unit} & {*units.unit, *units.generator}):
         raise InputError(f"{path}: {twice[0]!r} is also the name of a generator. Name each one once.")
-    spelling = {fold(owner).rstrip(".,;"): owner for owner in units.owner}
+    spelling = {loosely_folded(owner): owner for owner in units.owner}
     for owner in stores.owner:
-        if (other := spelling.get(fold(owner).rstrip(".,;"), owner)) != owner:
+        if (other := spelling.get(loosely_folded(owner), owner)) != owner:
             raise InputError(
                 f"{path}: is {owner!r} the generators' owner {other!r}? Spell them alike, or further apart."
             )

@@ -7,6 +7,7 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from mpfl.errors import InputError, NotDifferentiable
+from mpfl.local.newton.equilibration import ruiz
 
 TOLERANCE = 1e-6
 """Equations that are missed by more than this, relative to their terms, have no solution."""
@@ -30,12 +31,8 @@ class Equations:
     def __init__(self, matrix: sparse.sparray, shifts: np.ndarray, is_dropped: np.ndarray) -> None:
         self._kept = kept = np.flatnonzero(~is_dropped)
         whole = sparse.csr_array(matrix)[:, kept]
-        entries, rows, self._columns = abs(whole[kept]).tocoo(), np.ones(len(kept)), np.ones(len(kept))
-        for _ in range(12):  # Ruiz's equilibration
-            sizes = entries.data * rows[entries.row] * self._columns[entries.col]
-            for units, index in ((rows, entries.row), (self._columns, entries.col)):
-                sums = np.sqrt(np.bincount(index, sizes**2, len(kept)))
-                units /= np.sqrt(np.where(sums > 0, sums, 1.0))
+        entries = whole[kept].tocoo()
+        rows, self._columns = ruiz(entries.data, entries.row, entries.col, len(kept), passes=12, order=2)
         self._whole = whole @ sparse.diags_array(self._columns)
         sums = abs(self._whole).sum(axis=1)
         self.units = 1 / np.where(sums > 0, sums, 1.0)

@@ -7,6 +7,7 @@ import numpy as np
 from mpfl.local.newton.iterate import Iterate
 from mpfl.local.newton.linearisation import Direction
 from mpfl.messages.message import Values
+from mpfl.snapshot import nest, part
 
 _NESTED = {"iterate": Iterate, "accepted": Iterate, "direction": Direction, "answers": dict}
 
@@ -62,15 +63,11 @@ class State:
             if name not in _NESTED:
                 saved[name] = value
             elif value:
-                entries = value if isinstance(value, dict) else value._asdict()
-                saved |= {f"{name}.{key}": each for key, each in entries.items()}
+                saved |= nest(name, value if isinstance(value, dict) else value._asdict())
         return saved
 
     @staticmethod
     def restore(saved: Values) -> "State":
-        nested: dict[str, Values] = {}
-        for path, value in saved.items():
-            if "." in path:
-                nested.setdefault(path.partition(".")[0], {})[path.partition(".")[2]] = value
+        nested = {name: kind(**entries) for name, kind in _NESTED.items() if (entries := part(saved, name))}
         plain = {name: value for name, value in saved.items() if "." not in name}
-        return State(**plain, **{name: _NESTED[name](**entries) for name, entries in nested.items()})
+        return State(**plain, **nested)

@@ -66,7 +66,7 @@ class Block:
         return {
             "seen": self.x.sum(1),
             "move": self._move(give, shares, self._force(point)).sum(1),
-            "per_barrier": self._move(give, shares, self.weight * (inverse[1] - inverse[0]), mends=False).sum(1),
+            "per_barrier": self._move(give, shares, self.weight * (inverse[1] - inverse[0]), corrects=False).sum(1),
             "responses": -np.stack([by_total, by_price]),
             "gap": np.array(
                 [(np.einsum("kij,kij->j", self.slack, self.dual) / self.weight).sum(), self._is_paired.sum()]
@@ -133,12 +133,14 @@ class Block:
         give = self._is_free / (self.losses.own + stiffness[0] + stiffness[1])
         return give, None if self.losses.amount is None else give / np.maximum(give.sum(0), 1e-300)
 
-    def _move(self, give: np.ndarray, shares: np.ndarray | None, force: np.ndarray, mends: bool = True) -> np.ndarray:
-        """With `mends`, the move also makes up what the amount is missed by."""
+    def _move(
+        self, give: np.ndarray, shares: np.ndarray | None, force: np.ndarray, corrects: bool = True
+    ) -> np.ndarray:
+        """With `corrects`, the move also makes up what the amount is missed by."""
         if shares is None:
             return -give * force
         move = give * (np.einsum("ij,ij->j", shares, force) - force)
-        return move + shares * (self.losses.amount - (self.x + move).sum(0)) if mends else move
+        return move + shares * (self.losses.amount - (self.x + move).sum(0)) if corrects else move
 
 
 @jax.jit

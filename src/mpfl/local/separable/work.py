@@ -13,6 +13,7 @@ from mpfl.local.hosted import Hosted, Work
 from mpfl.local.separable.block import Block, Point
 from mpfl.local.separable.quadratics import Unfit, block_width, read_quadratics
 from mpfl.messages.message import Values
+from mpfl.snapshot import nest, part
 
 
 class Action(IntEnum):
@@ -104,17 +105,13 @@ class SeparableWork(Work):
         return {"x": x, "duals": np.zeros(0), "dual_counts": np.zeros(len(self._hosted.indices), int)}
 
     def snapshot(self) -> Values:
-        saved = {f"told.{name}": value for name, value in self._told.items()}
-        saved |= {f"sums.{name}": value for name, value in self._sums.items()}
+        saved = nest("told", self._told) | nest("sums", self._sums)
         return saved | {
             name: np.concatenate([getattr(each, name) for each in self._blocks], -1) for name in Block.STATE
         }
 
     def restore(self, snapshot: Values) -> None:
-        self._told, self._sums = (
-            {name[5:]: value for name, value in snapshot.items() if name.startswith(part)}
-            for part in ("told.", "sums.")
-        )
+        self._told, self._sums = part(snapshot, "told"), part(snapshot, "sums")
         ends = np.cumsum(list(map(len, self._places)))[:-1]
         for name in Block.STATE:
             for block, own in zip(self._blocks, np.split(snapshot[name], ends, -1), strict=True):

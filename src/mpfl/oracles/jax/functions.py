@@ -125,9 +125,9 @@ def _trace(function: Callable[[PyTree], PyTree], shape: Shape) -> tuple[Routine,
     sizes = []
 
     def flat(x: Array) -> list[Array]:
-        value = function(shape.unravel(x))
-        sizes.append(Shape.of(value).size)
-        return [Shape.of(value).ravel(value)]
+        values = shape.on_flat(function)(x)
+        sizes.append(len(values))
+        return [values]
 
     return trace(flat, [np.zeros(shape.size)]), sizes[0]
 

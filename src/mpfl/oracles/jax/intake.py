@@ -16,7 +16,7 @@ from mpfl.game.constraints import Constraint, Projection, split
 from mpfl.game.learner import Learner
 from mpfl.game.player import Loader, Player
 from mpfl.game.roster import Roster
-from mpfl.game.shape import Shape, flatten, holds_numbers
+from mpfl.game.shape import Shape, by_column, flatten, holds_numbers
 from mpfl.oracles.black_box import BlackBox, FlatBlackBox
 from mpfl.oracles.jax.derivatives import gradient_of
 from mpfl.oracles.jax.group import Group
@@ -90,9 +90,7 @@ class Intake:
         return self.converted[id(leaf)][1:]
 
     def _table(self, data: PyTree) -> tuple[tuple[np.ndarray, ...], Any, int]:
-        if hasattr(data, "columns"):  # a data frame
-            data = {name: data[name] for name in data.columns}
-        leaves, structure = flatten(data)
+        leaves, structure = flatten(by_column(data))
         table: list[np.ndarray] = []
         for place, leaf in enumerate(leaves):
             array, finite = self.array(leaf)

@@ -1,7 +1,6 @@
 """A learner's data, read a batch at a time."""
 
 import sys
-import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpfl import hashing
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
 from mpfl.game.player import Loader
-from mpfl.game.shape import flatten
+from mpfl.game.shape import by_column, flatten
 from mpfl.game.weights import name_of, to_host
 
 _ROWS_IN_A_CHECKSUM = 256
@@ -33,7 +33,7 @@ class Samples:
         if utilities and isinstance(data, utilities.Dataset):
             self._dataset, self._collate, self.count = data, utilities.default_collate, len(data)
         else:
-            self._read_columns({name: data[name] for name in data.columns} if hasattr(data, "columns") else data, what)
+            self._read_columns(by_column(data), what)
         if not self.count:
             raise InputError(f"its {what} holds no samples")
 
@@ -66,12 +66,9 @@ class Samples:
 
     def checksum(self) -> int:
         """Of the length and, for arrays, of rows spread over it."""
-        total = zlib.crc32(str(self.count).encode())
-        if self.are_arrays:
-            rows = np.arange(0, self.count, -(-self.count // _ROWS_IN_A_CHECKSUM))
-            for column in jax.tree.leaves(self.take(rows)):
-                total = zlib.crc32(to_host(column).tobytes(), total)
-        return total
+        rows = np.arange(0, self.count, -(-self.count // _ROWS_IN_A_CHECKSUM))
+        columns = jax.tree.leaves(self.take(rows)) if self.are_arrays else []
+        return hashing.crc(str(self.count), *map(to_host, columns))
 
     def _read_columns(self, data: PyTree, what: str) -> None:
         leaves, self._structure = flatten(data)

@@ -47,7 +47,7 @@ class AuditLog:
             )
         if not payload:
             return
-        if task == "ask":  # in every round, so what repeats is spelt only once
+        if task == "ask":  # in every round, so what repeats is encoded only once
             ask = request.ask
             entry = f'{_asked(ask.task, tuple(messages), self._masked)}, "round": {ask.round}'
         elif task == "release":
@@ -71,7 +71,7 @@ class AuditLog:
     def _append(self, members: str) -> None:
         second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
         try:
-            self._file.write(f'{{"time": "{_spelt(second)}.{millisecond:03}+00:00", {members}}}\n'.encode())
+            self._file.write(f'{{"time": "{_timestamp(second)}.{millisecond:03}+00:00", {members}}}\n'.encode())
         except OSError as error:
             raise self._failure(error) from None
 
@@ -90,5 +90,5 @@ def _asked(task: int, messages: tuple[str, ...], masked: bool) -> str:
 
 
 @lru_cache(maxsize=1)
-def _spelt(second: int) -> str:
+def _timestamp(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))

@@ -10,15 +10,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import cloudpickle
 
 from mpfl.errors import InputError, MpflError
 from mpfl.game.game import Game
 from mpfl.game.learner import Learner
-from mpfl.game.player import Loader
 from mpfl.game.weights import is_torch
 from mpfl.rounds.result import Result
 from mpfl.runners.grpc import settings
@@ -71,7 +71,7 @@ class GrpcRunner(Runner):
 def _parts(game: Game, job: Job, authority: Authority, folder: Path) -> dict[str, bytes]:
     """The arguments of `join` for each player, pickled for our own child processes."""
     parts = {}
-    with _by_value(game):
+    with _by_value():
         for index, (name, player) in enumerate(zip(job.roster.names, game.players, strict=True)):
             own = folder / f"player-{index}"
             request_certificate(name, own)
@@ -104,13 +104,17 @@ def _modules(game: Game, job: Job) -> list[str]:
 
 
 @contextmanager
-def _by_value(game: Game) -> Iterator[None]:
+def _by_value() -> Iterator[None]:
     """Pickle whole the functions of modules that were loaded from a path, which a new process could not import."""
-    uses = ((player.loss, player.constraint, player.data) for player in game.players)
-    functions = (use.load if isinstance(use, Loader) else use for each in uses for use in each)
-    names = {getattr(getattr(each, "func", each), "__module__", None) for each in functions if callable(each)}
-    modules = [sys.modules[name] for name in names if name in sys.modules and not _importable(str(name))]
-    modules = [module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+    known, importable = cloudpickle.list_registry_pickle_by_value(), cache(_is_importable)
+    modules = [
+        module
+        for name, module in sys.modules.copy().items()
+        if type(module) is ModuleType
+        and str(vars(module).get("__file__")).endswith(".py")
+        and name == module.__name__ not in known
+        and not importable(name.partition(".")[0])
+    ]
     with ExitStack() as stack:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
@@ -118,9 +122,8 @@ def _by_value(game: Game) -> Iterator[None]:
         yield
 
 
-def _importable(name: str) -> bool:
-    package = name.partition(".")[0]
-    return package in ("mpfl", "__main__") or PathFinder.find_spec(package) is not None
+def _is_importable(package: str) -> bool:
+    return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
 @contextmanager

@@ -11,9 +11,9 @@ import numpy as np
 
 from mpfl.messages.message import Values
 from mpfl.rounds.server import Server
-from mpfl.rounds.snapshot import Snapshot, nest, part
 from mpfl.runners.remote.exchange import Transport
 from mpfl.runners.remote.players import RemotePlayers
+from mpfl.snapshot import Snapshot, nest, part
 from mpfl.storage.archive import read_archive, write_archive
 
 

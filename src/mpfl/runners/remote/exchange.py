@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 from google.protobuf.message import DecodeError
 
 from mpfl.errors import MpflError, PlayerFailed
-from mpfl.rounds.snapshot import StateLost
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import ProtocolError
+from mpfl.snapshot import StateLost
 from mpfl.storage.description import named
 from mpfl.text import printable
 

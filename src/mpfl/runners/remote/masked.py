@@ -9,12 +9,12 @@ import numpy as np
 from mpfl.messages.masks import WORD, MaskError, Masks, Sums, neighbours
 from mpfl.messages.message import Announcement, Message, Sliced, Summed, Values
 from mpfl.rounds.round import Question
-from mpfl.rounds.snapshot import StateLost
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.exchange import Downlink
 from mpfl.runners.remote.players import RemotePlayers
 from mpfl.runners.remote.schema import Uplink
 from mpfl.runners.remote.worker import Declined, Worker
+from mpfl.snapshot import StateLost
 
 _log = logging.getLogger(__name__)
 
@@ -99,8 +99,9 @@ class MaskedPlayers(RemotePlayers):
         self._peers: list[wire.Peer] | None = [reply.peer for reply in replies]
 
     def _openings(self, tasks: list[wire.Open]) -> list[wire.Open]:
-        for player, task in enumerate(tasks if self._peers else ()):
-            task.peers.extend((self._peers or [])[each] for each in neighbours(player, len(tasks)))
+        if peers := self._peers:
+            for player, task in enumerate(tasks):
+                task.peers.extend(peers[each] for each in neighbours(player, len(tasks)))
         self._peers = None
         return tasks
 

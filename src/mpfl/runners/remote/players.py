@@ -12,7 +12,6 @@ import numpy as np
 from mpfl.messages.message import Announcement, Message, Values
 from mpfl.rounds.round import Opening, Question, Task
 from mpfl.rounds.server import Server
-from mpfl.rounds.snapshot import Snapshot, nest, part
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.exchange import INCIDENTS, TRAFFIC, Downlink, Exchanges, Transport
 from mpfl.runners.remote.schema import (
@@ -25,6 +24,7 @@ from mpfl.runners.remote.schema import (
     to_bytes,
     write_announcement,
 )
+from mpfl.snapshot import Snapshot, nest, part
 from mpfl.storage.checkpoints import GENERATIONS, CheckpointLacking
 
 _MOST_ORACLE_CALLS = 2**48

@@ -20,11 +20,11 @@ from mpfl.messages.masks import WORD, MaskError, Masks, neighbours
 from mpfl.messages.message import Announcement, Summed, Values
 from mpfl.rounds.round import Question, Task
 from mpfl.rounds.server import Server
-from mpfl.rounds.snapshot import Snapshot
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.exchange import Downlink, Transport
 from mpfl.runners.remote.masked import MaskedPlayers, MaskedWorker
 from mpfl.runners.remote.worker import Declined
+from mpfl.snapshot import Snapshot
 
 _log = logging.getLogger(__name__)
 

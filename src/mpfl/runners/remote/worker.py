@@ -12,7 +12,6 @@ from mpfl.errors import MpflError, PlayerFailed
 from mpfl.messages.message import Announcement, Compressed
 from mpfl.rounds.round import Opening, Question, Task
 from mpfl.rounds.site import Drifted, Site
-from mpfl.rounds.snapshot import Snapshot
 from mpfl.runners.remote import wire_pb2 as wire
 from mpfl.runners.remote.schema import (
     FINGERPRINT,
@@ -24,6 +23,7 @@ from mpfl.runners.remote.schema import (
     read_messages,
     write_announcement,
 )
+from mpfl.snapshot import Snapshot
 from mpfl.storage.archive import Damaged
 
 _TASKS = tuple(Task)

@@ -11,6 +11,7 @@ from mpfl.local.first_order.work import Order
 from mpfl.messages.message import Values
 from mpfl.server.first_order.accuracy import Accuracy
 from mpfl.server.first_order.coefficients import LeastSquares
+from mpfl.snapshot import nest, part
 
 FIRST_PATIENCE = 20
 _SAFE_STEP = 0.45
@@ -74,8 +75,7 @@ def flatten(state: Any) -> Values:
     saved: Values = {}
     for name, value in vars(state).items():
         if is_dataclass(value):
-            inner = value.save() if isinstance(value, History) else flatten(value)
-            saved |= {f"{name}.{key}": array for key, array in inner.items()}
+            saved |= nest(name, value.save() if isinstance(value, History) else flatten(value))
         else:
             saved[name] = np.array(value)
     return saved
@@ -84,7 +84,7 @@ def flatten(state: Any) -> Values:
 def fill(state: Any, saved: Values) -> None:
     """The inverse of `flatten`, on a state of the same form."""
     for name, value in vars(state).items():
-        inner = {key.removeprefix(f"{name}."): array for key, array in saved.items() if key.startswith(f"{name}.")}
+        inner = part(saved, name)
         if isinstance(value, History):
             value.restore(inner)
         elif inner:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from mpfl.local.newton.equilibration import ruiz
 from mpfl.local.newton.iterate import scatter
 from mpfl.local.newton.kkt import factorise
 from mpfl.local.newton.linearisation import REGULARISATION
@@ -99,11 +100,7 @@ class System:
         size, entries = len(diagonal), feedback.tocoo()
         rows, columns = (np.concatenate([np.arange(size), each]) for each in entries.coords)
         values = np.concatenate([diagonal, -entries.data])
-        self._row_units, self._columns = np.ones(size), np.ones(size)
-        for _ in range(6):  # Ruiz's equilibration
-            sizes = np.abs(values) * self._row_units[rows] * self._columns[columns]
-            self._row_units /= np.sqrt(np.bincount(rows, sizes, size))
-            self._columns /= np.sqrt(np.bincount(columns, sizes, size))
+        self._row_units, self._columns = ruiz(values, rows, columns, size, passes=6, order=1)
         values *= self._row_units[rows] * self._columns[columns]
         self.condition = 1.0
         """An estimate, before any regularisation."""

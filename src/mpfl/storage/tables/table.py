@@ -19,7 +19,7 @@ from mpfl.storage.tables.spec import TableSpec
 from mpfl.storage.tables.spelling import decimal_marks, is_missing, read_number
 from mpfl.storage.tables.times import read_time_of_day
 from mpfl.storage.tables.writing import unescape
-from mpfl.text import counted, fold, printable, some
+from mpfl.text import counted, loosely_folded, printable, some
 
 YES_NO = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
@@ -105,7 +105,7 @@ class Table:
         for index, name in enumerate(names):
             if not name.isprintable() and printable(name) != name:
                 self.refuse(index, column, f"{_shown(name)} holds a control character.")
-            earlier = first.setdefault(name if unique else fold(name).rstrip(".,;"), index)
+            earlier = first.setdefault(name if unique else loosely_folded(name), index)
             if unique and earlier != index:
                 self.refuse(index, column, f"{_shown(name)} is also in row {self.rows[earlier]}. Name each one once.")
             if names[earlier] != name:

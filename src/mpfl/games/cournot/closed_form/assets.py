@@ -14,7 +14,7 @@ from mpfl.games.cournot.market import Rules
 
 SIGNS = np.array([1.0, -1.0])[:, None, None, None]
 """How the slacks of the lower and the upper limit change with what they limit."""
-PROXIMAL, _FIRM = 1e-6, 1e-2
+PROXIMAL, _LEAST_CURVATURE = 1e-6, 1e-2
 """Curvatures, relative to the slope of demand: one that keeps ties solvable, and the least that a distance assumes."""
 _SOFT = 1e-12
 """How far a limit yields to a change of its multiplier, relative to how far demand would."""
@@ -39,7 +39,7 @@ class Assets(ABC):
         self._rules, self.owner, self.loads = rules, np.repeat(np.arange(len(counts)), counts), loads
         self._owners, (self._present, self._firsts) = len(counts), np.unique(self.owner, return_index=True)
         self._hours, self._slope = hours, rules.slope.reshape(-1, hours).mean(axis=1, keepdims=True)
-        self.curvature, self.equal = _FIRM * self._slope, np.zeros(0)
+        self.curvature, self.equal = _LEAST_CURVATURE * self._slope, np.zeros(0)
         self.sells: float = loads[0, 0]
         """1, or 0 for consumers."""
 
@@ -72,15 +72,15 @@ class Assets(ABC):
         """For this curvature of the barrier."""
 
     @abstractmethod
-    def give_by_hour(self) -> Iterator[tuple[int, np.ndarray]]:
+    def response_by_hour(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each hour, and how a charge in it lowers what is sold then and in the later hours."""
 
     @abstractmethod
-    def solve(self, force: np.ndarray, mends: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The moves of `x` and `equal`. With `mends`, they also make up what the equalities are missed by."""
+    def solve(self, force: np.ndarray, corrects: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The moves of `x` and `equal`. With `corrects`, they also make up what the equalities are missed by."""
 
-    def missed(self, x: np.ndarray) -> np.ndarray:
-        """By how much each equality is."""
+    def equality_residual(self, x: np.ndarray) -> np.ndarray:
+        """By how much each equality is missed."""
         return x[:0]
 
     def by_owner(self, values: np.ndarray) -> np.ndarray:
@@ -115,28 +115,28 @@ class Assets(ABC):
         self._held = self._stiffness * yielding
         self.factorise(self._stiffness[0] + self._stiffness[1])
         self._force = self.gradient(charge) + self.on_x(self._held[1] - self._held[0])
-        self._pull = self.on_x(inverse[1] - inverse[0]) * self._weight
-        return self.sold(self.solve(self._force)[0]), self.sold(self.solve(self._pull, mends=False)[0])
+        self._barrier_force = self.on_x(inverse[1] - inverse[0]) * self._weight
+        return self.sold(self.solve(self._force)[0]), self.sold(self.solve(self._barrier_force, corrects=False)[0])
 
-    def feels(self, conduct: float) -> np.ndarray:
+    def price_weights(self, conduct: float) -> np.ndarray:
         """How each channel's price enters each asset's charge. That of the sales is slope·z."""
         return np.vstack([np.full(len(self.owner), conduct if self.sells else -1.0), self.loads[1:]])
 
-    def give(self, conduct: float) -> tuple[np.ndarray, np.ndarray]:
+    def response(self, conduct: float) -> tuple[np.ndarray, np.ndarray]:
         """How the channels fall, in a matrix for each period with a row for each channel and hour.
 
         Returns:
             Those after the first, with each channel's price; and for each owner all, with a charge on its sales.
         """
-        hours, channels, feels = self._hours, len(self.loads), self.feels(conduct).T
+        hours, channels, price_weights = self._hours, len(self.loads), self.price_weights(conduct).T
         direct = np.zeros((hours, hours, len(self._slope), channels - 1, channels))
         through = np.zeros((hours, hours, len(self._slope), channels, self._owners))
-        for hour, row in self.give_by_hour():
+        for hour, row in self.response_by_hour():
             loaded = row[:, :, None] * self.loads if channels > 1 else row[:, :, None]
             if self.sells:
                 through[hour, hour:] = through[hour:, hour] = self.by_owner(loaded)
             if channels > 1:
-                direct[hour, hour:] = direct[hour:, hour] = loaded[:, :, 1:] @ feels
+                direct[hour, hour:] = direct[hour:, hour] = loaded[:, :, 1:] @ price_weights
         periods, side = len(self._slope), channels * hours
         return (
             direct.transpose(2, 3, 0, 4, 1).reshape(periods, side - hours, side),
@@ -152,7 +152,7 @@ class Assets(ABC):
         dx, _, dual = self._direction(change, 0.0)
         # A barrier that is about to vanish has held its value back, and so hides a part of the way left.
         x, hidden = self.x + dx, dual * (2 * dual < self.dual) / self.curvature
-        return np.array([np.vdot(x, x), sum(np.vdot(each, each) for each in (dx, hidden, self.missed(x)))])
+        return np.array([np.vdot(x, x), sum(np.vdot(each, each) for each in (dx, hidden, self.equality_residual(x)))])
 
     def step(self, change: np.ndarray, barrier: float, keep: float) -> np.ndarray:
         """Each takes the longest step in each period that leaves the share `keep` of its slacks. Returns those."""
@@ -173,7 +173,7 @@ class Assets(ABC):
 
     def _direction(self, change: np.ndarray, barrier: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The moves of `x` and `equal`, and the duals after a whole step."""
-        dx, equal = self.solve(self._force + self.charged(change) + barrier * self._pull)
+        dx, equal = self.solve(self._force + self.charged(change) + barrier * self._barrier_force)
         dual = self._held - self._stiffness * (SIGNS * self.values(dx))
         return dx, equal, dual + barrier * self._weight * self._inverse if barrier else dual
 
@@ -184,9 +184,11 @@ class Assets(ABC):
         force = self.gradient(charge) + self.on_x(np.concatenate([0 * self.x, multipliers]))
         moves = np.clip(values + np.concatenate([-force, multipliers]) / self.curvature, *self.limits) - values
         gains = -(force + self.curvature * moves[:count] / 2) * moves[:count]
-        squares = (moves**2).sum((0, 1)) + (self.missed(self.x) ** 2).sum((0, 1))
+        squares = (moves**2).sum((0, 1)) + (self.equality_residual(self.x) ** 2).sum((0, 1))
         return self.by_owner(squares), self.by_owner(gains.sum((0, 1)))
 
     def violation(self) -> float:
         """The most by which a limit or an equality is missed."""
-        return max((SIGNS * (self.limits - self.values(self.x))).max(), np.abs(self.missed(self.x)).max(initial=0))
+        return max(
+            (SIGNS * (self.limits - self.values(self.x))).max(), np.abs(self.equality_residual(self.x)).max(initial=0)
+        )

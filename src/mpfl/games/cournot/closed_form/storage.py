@@ -49,7 +49,7 @@ class Storage(Assets):
     def duals(self, owner: int) -> np.ndarray:
         return self.equal[..., self.owner == owner]
 
-    def missed(self, x: np.ndarray) -> np.ndarray:
+    def equality_residual(self, x: np.ndarray) -> np.ndarray:
         draws, delivers, holds = x.reshape(3, HOURS, *x.shape[1:])
         return holds[_NEXT] - holds - self._efficiency * draws + delivers
 
@@ -64,14 +64,14 @@ class Storage(Assets):
         self._row_give = inverses.reshape(*holds.shape[1:], HOURS, HOURS)
         self._moved, self._yielded = self._efficiency * draws + delivers, draws + delivers
 
-    def give_by_hour(self) -> Iterator[tuple[int, np.ndarray]]:
+    def response_by_hour(self) -> Iterator[tuple[int, np.ndarray]]:
         give = -self._moved[:, None] * self._row_give.transpose(2, 3, 0, 1) * self._moved
         give[_NOW, _NOW] += self._yielded
         return ((hour, row[hour:]) for hour, row in enumerate(give))
 
-    def solve(self, force: np.ndarray, mends: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    def solve(self, force: np.ndarray, corrects: bool = True) -> tuple[np.ndarray, np.ndarray]:
         free = -self._give * force
-        equal = np.einsum("dsij,jds->ids", self._row_give, self.missed(self.x + free if mends else free))
+        equal = np.einsum("dsij,jds->ids", self._row_give, self.equality_residual(self.x + free if corrects else free))
         return free - self._give * self._valued(equal), equal
 
     def _valued(self, equal: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ class Market(ClosedForm):
         return periods * side, (periods, side, side)
 
     @cached_property
-    def reading(self) -> sparse.csr_array:
+    def to_outputs(self) -> sparse.csr_array:
         """To each hour's sales, each day's emissions, and the network's rows by day, row and hour."""
         hours = self.days * HOURS
         parts = [
@@ -51,10 +51,10 @@ class Market(ClosedForm):
 
     def response(self, sent: np.ndarray) -> sparse.csr_array:
         periods = np.arange(len(sent) + 1)
-        return self.reading @ sparse.bsr_array((sent, periods[:-1], periods)).tocsr() @ self.reading.T
+        return self.to_outputs @ sparse.bsr_array((sent, periods[:-1], periods)).tocsr() @ self.to_outputs.T
 
-    def spelt(self, point: np.ndarray) -> np.ndarray:
-        return point @ self.reading
+    def announced(self, point: np.ndarray) -> np.ndarray:
+        return point @ self.to_outputs
 
 
 class MarketGame(Game):

@@ -64,7 +64,7 @@ class Units(Assets):
         pivots[:-1] += links
         self._give = 1 / pivots
 
-    def solve(self, force: np.ndarray, mends: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    def solve(self, force: np.ndarray, corrects: bool = True) -> tuple[np.ndarray, np.ndarray]:
         dx = -force
         chain = list(zip(self._shares, dx, dx[1:], strict=False))
         for share, earlier, later in chain:
@@ -74,7 +74,7 @@ class Units(Assets):
             earlier += share * later
         return dx, self.equal
 
-    def give_by_hour(self) -> Iterator[tuple[int, np.ndarray]]:
+    def response_by_hour(self) -> Iterator[tuple[int, np.ndarray]]:
         row = self._give.copy()
         yield self._hours - 1, row[-1:]
         for hour, share in reversed(list(enumerate(self._shares))):

@@ -26,7 +26,7 @@ from mpfl.local.newton.protocol import WARM
 from mpfl.local.separable.work import Action
 from mpfl.local.sets import Sets
 from mpfl.messages.message import Values
-from mpfl.rounds.snapshot import nest, part
+from mpfl.snapshot import nest, part
 from mpfl.storage.tables.hourly import HOURS
 
 _FEASIBLE = 1e-9
@@ -95,7 +95,7 @@ class PartiesWork(Work):
             return {"seen": self._seen(), "size": sum(np.vdot(each.x, each.x) for each in assets)}
         free, per_barrier = zip(*map(Assets.linearise, assets, self._charges()), strict=True)
         direct, through = (
-            reduce(np.add, own) for own in zip(*(each.give(self._conduct) for each in assets), strict=True)
+            reduce(np.add, own) for own in zip(*(each.response(self._conduct) for each in assets), strict=True)
         )
         (periods, parties, side, hours), slope = through.shape, self._slope[..., 0].T[:, None, None]
         # With w the move of the point, dq = free − through·(w, and slope·dq on the sales).
@@ -210,7 +210,10 @@ class PartiesWork(Work):
     def _on_assets(self, point: np.ndarray, by_owner: np.ndarray) -> list[np.ndarray]:
         prices = self._by_channel(point).copy()
         prices[..., :1] *= self._slope
-        return [prices @ each.feels(self._conduct) + (each.sells * by_owner)[..., each.owner] for each in self._assets]
+        return [
+            prices @ each.price_weights(self._conduct) + (each.sells * by_owner)[..., each.owner]
+            for each in self._assets
+        ]
 
     def _by_channel(self, point: np.ndarray) -> np.ndarray:
         """By hour, period and channel."""
