@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import fsolve
 
 import mpfl
-from mpfl.oracles.differences import slope
+from mpfl.oracles.differences import mixed_derivatives, slope, straddle
 from tests.runners.grpc.federation import Federation, pooled
 
 COSTS = np.array([[1.0, 2.0], [2.0, 1.5], [3.0, 2.5]])
@@ -99,3 +99,26 @@ def test_slopes_in_any_unit_and_at_a_bound(unit, room):
         return math.sin(1 + step / unit) - math.sin(1)
 
     assert slope(rise, max(unit, 1.0), room).value == pytest.approx(math.cos(1) / unit, rel=1e-6)
+
+
+def test_a_mixed_derivative_takes_two_calls_within_the_bounds():
+    weights, calls = np.array([0.5, -1.0, 2.0, 0.3]), []
+    point, upper = np.array([0.3, 0.2, 0.1, 0.7]), np.array([1, 1, 0.1, 1])
+
+    def function(x):
+        calls.append(x)
+        return np.exp(weights @ x)
+
+    found = mixed_derivatives(function, straddle(point, np.full(4, 1e-4), 0 * point, upper), 3)
+    expected = np.triu(np.outer(weights, weights) * np.exp(weights @ point), 1)[:3]
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+    assert len(calls) == 1 + 2 * 4 + 2 * 6
+    assert (np.array(calls) <= upper).all()
+
+
+def test_a_population_of_black_boxes_with_common_params():
+    def simulate(own, others, wish):
+        return float(((own - wish) ** 2 / 2 + 0.25 * own * others).sum())
+
+    alike = mpfl.Population(mpfl.BlackBox(simulate), np.zeros((3, 1)), params={"wish": 3.0})
+    np.testing.assert_allclose(mpfl.solve(mpfl.Game([alike], mpfl.Sum())).x, 2.0, rtol=1e-6)

@@ -92,6 +92,10 @@ class Shape:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
 
+    @cached_property
+    def _is_array(self) -> bool:
+        return len(self.shapes) == self.structure.num_nodes == 1
+
     def __str__(self) -> str:
         return ", ".join(map(str, self.shapes))
 
@@ -121,6 +125,8 @@ class Shape:
 
     def unravel(self, vector: Array) -> PyTree:
         """The inverse of `ravel`."""
+        if self._is_array:  # a black box is called a million times
+            return vector.reshape(vector.shape[:-1] + self.shapes[0])
         leaves = self._leaves(vector)
         for place, leaf in self.statics:
             leaves.insert(place, leaf)
@@ -137,7 +143,7 @@ class Shape:
 
     def unravel_rows(self, rows: np.ndarray) -> list[PyTree]:
         """A strategy for each row, as views of it."""
-        if jax.tree_util.treedef_is_leaf(self.structure) and self.shapes[0]:
+        if self._is_array and self.shapes[0]:
             stack = rows.reshape(len(rows), *self.shapes[0])
             return list(stack) if isinstance(stack, np.ndarray) else _unstacked(stack)
         return list(map(self.unravel, rows))

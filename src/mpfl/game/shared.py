@@ -120,7 +120,7 @@ class SharedConstraints:
         charges = np.split(prices, np.cumsum([len(part.lower) for part in self._parts])[:-1])
         with jax.enable_x64(True):
             values, jacobians, hessians = zip(*map(_linearise, self._parts, entries, charges), strict=True)
-        jacobian, hessian = (sparse.block_diag(list(map(sparse.csr_array, m)), "csr") for m in (jacobians, hessians))
+        jacobian, hessian = (sparse.block_diag(each, "csr") for each in (jacobians, hessians))
         return np.concatenate(values), jacobian, hessian
 
     def violation(self, usage: np.ndarray) -> np.ndarray:
@@ -196,7 +196,16 @@ def _linearise(part: _Part, usage: np.ndarray, prices: np.ndarray) -> tuple[Any,
     if not callable(part.rows):
         return part.rows @ usage, part.rows, sparse.csr_array((len(usage),) * 2)
     values, *derivatives = _derivatives(part.rows, usage, prices)
-    return np.asarray(values), *map(np.nan_to_num, derivatives)  # a norm has none at 0, where 0 is a subgradient
+    return np.asarray(values), *map(_sparse, map(np.asarray, derivatives))
+
+
+def _sparse(derivative: np.ndarray) -> "csr_array":
+    """A norm has no derivative at 0, where 0 is a subgradient."""
+    from scipy import sparse
+
+    places = np.flatnonzero(derivative != 0)
+    entries = np.nan_to_num(derivative.ravel()[places]), np.divmod(places, derivative.shape[1])
+    return sparse.csr_array(entries, derivative.shape)
 
 
 @jax.jit(static_argnums=0)

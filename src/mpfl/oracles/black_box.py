@@ -9,10 +9,11 @@ import numpy as np
 
 from mpfl.arrays import PyTree
 from mpfl.errors import InputError
-from mpfl.oracles.differences import Slope, jacobian, moved, scales, slope, straddle
+from mpfl.oracles.differences import Slope, mixed_derivatives, moved, scales, slope, straddle
 from mpfl.oracles.numpy import FlatOracle
 
-_MOST_CALLS_FOR_A_HESSIAN = 10_000
+_MOST_GRADIENTS, _MOST_VALUES = 10_000, 100_000
+"""Calls for one Hessian. Beyond about 200 variables, the first-order strategy needs fewer values in all."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,9 @@ class FlatBlackBox(FlatOracle):
     def has_second_derivatives(self) -> bool:
         """Whether differences for them are affordable."""
         own, others = (shape.size for shape in self.shapes)
-        return (1 if self.oracle.gradient else 2 * own) * 2 * (own + others) <= _MOST_CALLS_FOR_A_HESSIAN
+        if self.oracle.gradient is not None:
+            return 2 * (own + others) <= _MOST_GRADIENTS
+        return own * (own + 2 * others) <= _MOST_VALUES
 
     def evaluate(self, x: np.ndarray, others: np.ndarray, rows: np.ndarray | None = None) -> tuple[float, np.ndarray]:
         self._last_others[:] = [np.array(others)]
@@ -64,14 +67,11 @@ class FlatBlackBox(FlatOracle):
         value = self._value(x, others)
         slopes = self._slopes(x, lambda y, _: self._probe(y, others) - value)
         steps = np.array([each.step for each in slopes])
-        ends, shares = straddle(x, steps, *self.bounds), (steps / scales(x, *self.bounds))[steps > 0]
-
-        def gradient(y: np.ndarray, others: np.ndarray) -> np.ndarray:
-            return jacobian(lambda z: np.asarray(self._probe(z, others)), y, ends)
-
-        own, seen = self._differences(gradient, x, others, float(np.median(shares)) if len(shares) else 0.0, ends)
-        np.fill_diagonal(own, [each.curvature for each in slopes])
-        return (own + own.T) / 2, seen
+        shares = (steps / scales(x, *self.bounds))[steps > 0]
+        ends = straddle(x, steps, *self.bounds), self._around(others, float(np.median(shares)) if len(shares) else 0.0)
+        mixed = mixed_derivatives(lambda z: self._probe(z[: len(x)], z[len(x) :]), np.hstack(ends), len(x))
+        own, seen = np.hsplit(mixed, [len(x)])
+        return own + own.T + np.diag([each.curvature for each in slopes]), seen
 
     def squared_resolution(self, x: np.ndarray) -> float:
         if not self._last_others:
@@ -106,11 +106,13 @@ class FlatBlackBox(FlatOracle):
 
     def _probe(self, x: np.ndarray, others: np.ndarray) -> float:
         """A step of ours may leave the function's domain, which is no fault of the function."""
-        with self._blaming("function"):
-            try:
-                return self._scalar(self._call(self.oracle.function, x, others))
-            except (ValueError, ArithmeticError):
-                return math.nan
+        try:
+            return self._scalar(self._call(self.oracle.function, x, others))
+        except (ValueError, ArithmeticError):
+            return math.nan
+        except Exception:
+            with self._blaming("function"):
+                raise
 
     def _gradient(self, x: np.ndarray, others: np.ndarray) -> np.ndarray:
         with self._blaming("gradient"):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import combinations, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -90,6 +91,26 @@ def jacobian(function: Callable[[np.ndarray], np.ndarray], point: np.ndarray, en
         below, above = (function(moved(point, place, end)) for end in (low, high))
         columns.append((above - below) / (high - low) if high > low else 0 * above)
     return np.array(columns).T
+
+
+def mixed_derivatives(function: Callable[[np.ndarray], float], ends: np.ndarray, rows: int) -> np.ndarray:
+    """Above its diagonal, the first `rows` of the Hessian in the middle of the `ends` of `straddle`.
+
+    An entry takes two calls: the second difference along a diagonal, less those along its two sides.
+    """
+    middle, steps = ends.mean(0), (ends[1] - ends[0]) / 2
+    level, free = function(middle), np.flatnonzero(steps).tolist()
+
+    def second_difference(*places: int) -> float:
+        points = np.array([middle, middle])
+        points[:, places] = ends[:, places]
+        return (function(points[0]) - level) + (function(points[1]) - level)
+
+    along, hessian = {place: second_difference(place) for place in free}, np.zeros((rows, len(middle)))
+    for row, column in takewhile(lambda pair: pair[0] < rows, combinations(free, 2)):
+        hessian[row, column] = second_difference(row, column) - along[row] - along[column]
+        hessian[row, column] /= 2 * steps[row] * steps[column]
+    return hessian
 
 
 def moved(point: np.ndarray, place: int, value: float) -> np.ndarray:

@@ -90,19 +90,18 @@ class FlatOracle:
         return self.shapes[0].unravel(np.array(x)), self.shapes[1].unravel(np.array(others)), batch
 
     def _differences(
-        self,
-        gradient: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        x: np.ndarray,
-        others: np.ndarray,
-        share: float = _DIFFERENCE_STEP,
-        ends: np.ndarray | None = None,
+        self, gradient: Callable[[np.ndarray, np.ndarray], np.ndarray], x: np.ndarray, others: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The Jacobians of `gradient`, with steps of this `share` of each scale, or to these `ends` in `x`."""
-        ends = straddle(x, share * scales(x, *self.bounds), *self.bounds) if ends is None else ends
-        # The others keep their signs, since a loss may be undefined beyond zero.
-        signs = np.where(others < 0, -np.inf, 0.0), np.where(others < 0, 0.0, np.inf)
-        seen = jacobian(lambda z: gradient(x, z), others, straddle(others, share * scales(others, *signs), *signs))
+        """The Jacobians of `gradient`."""
+        ends = straddle(x, _DIFFERENCE_STEP * scales(x, *self.bounds), *self.bounds)
+        seen = jacobian(lambda z: gradient(x, z), others, self._around(others, _DIFFERENCE_STEP))
         return jacobian(lambda y: gradient(y, others), x, ends), seen.reshape(len(x), len(others))
+
+    @staticmethod
+    def _around(others: np.ndarray, share: float) -> np.ndarray:
+        """Steps of this `share` of each scale, which keep the signs, since a loss may be undefined beyond zero."""
+        signs = np.where(others < 0, -np.inf, 0.0), np.where(others < 0, 0.0, np.inf)
+        return straddle(others, share * scales(others, *signs), *signs)
 
     @staticmethod
     def _scalar(value: Any) -> float:

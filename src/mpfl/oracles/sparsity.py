@@ -16,7 +16,9 @@ Products = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
 """From directions (k, inputs) and the members wanted, or `None` for all, to their products (members, k, outputs)."""
 
 _DENSE_ENTRIES = 2**21
-"""Up to this many, looking for a pattern would cost more than it saves."""
+"""Up to this many over all calls, looking for a pattern would cost more than it saves."""
+_CALLS = 8
+"""The fewest that a run makes, unless the Jacobians are constant."""
 _VALUES_AT_ONCE = 2**23
 _PROBED_MEMBERS = 4
 _SPLIT = 8
@@ -67,14 +69,15 @@ def assemble(blocks: list[tuple[np.ndarray, np.ndarray, np.ndarray]], shape: tup
 class Jacobians:
     """Remembers the pattern between calls. `work` is about how many values one product of a member holds."""
 
-    def __init__(self, members: int, inputs: int, outputs: int, work: int = 0) -> None:
+    def __init__(self, members: int, inputs: int, outputs: int, work: int = 0, *, is_constant: bool = False) -> None:
+        self._is_few = members * inputs * outputs * (1 if is_constant else _CALLS) <= _DENSE_ENTRIES
         self._members, self._inputs, self._outputs = members, inputs, outputs
         self._work = max(work, inputs + outputs)
         self._pattern = sparse.csc_array((outputs, inputs), dtype=bool)
         self._colours: np.ndarray | None = None
 
     def __call__(self, products: Products) -> Entries:
-        if self._members * self._inputs * self._outputs <= _DENSE_ENTRIES:
+        if self._is_few:
             return self._by_columns(products)
         few = self._members <= _PROBED_MEMBERS
         unexplained = np.linspace(0, self._members - 1, _PROBED_MEMBERS).astype(int)

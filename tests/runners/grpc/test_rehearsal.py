@@ -34,9 +34,11 @@ def test_closures_loaders_and_unimportable_modules_run_and_a_killed_player_comes
     (tmp_path / "hidden.py").write_text(
         "def loss(own, others, sample):\n    return ((own - sample - others / 2)**2).sum()"
     )
-    spec = importlib.util.spec_from_file_location("hidden", tmp_path / "hidden.py")
-    monkeypatch.setitem(sys.modules, "hidden", hidden := importlib.util.module_from_spec(spec))
-    spec.loader.exec_module(hidden)
+    (tmp_path / "sets.py").write_text("def project(own):\n    return own.clip(-9, 9)")
+    for name in ("hidden", "sets"):
+        spec = importlib.util.spec_from_file_location(name, tmp_path / f"{name}.py")
+        monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(sys.modules[name])
     here, weight = os.getpid(), 0.25
 
     def load():
@@ -45,7 +47,7 @@ def test_closures_loaders_and_unimportable_modules_run_and_a_killed_player_comes
             os.kill(os.getpid(), signal.SIGKILL)
         return np.arange(8.0).reshape(4, 2)
 
-    first = mpfl.Player(hidden.loss, np.zeros(2), mpfl.Loader(load))
+    first = mpfl.Player(sys.modules["hidden"].loss, np.zeros(2), mpfl.Loader(load), None, [sys.modules["sets"].project])
     second = mpfl.Player(lambda own, others, _: ((own["w"] + weight * others) ** 2).sum(), {"w": np.ones(2)})
     game, method = mpfl.Game([first, second]), mpfl.pearl_svrg(lambda step: 0.1 + 0 * step, 5, 2)
     result = mpfl.solve(game, method, runner="grpc", checkpoint=tmp_path / "run")

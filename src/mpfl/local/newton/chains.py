@@ -17,8 +17,8 @@ from mpfl.local.newton.blocks import Blocks, inverse
 _MOST_LINKS = 4
 """A row with more variables than this belongs to the border."""
 _WIDEST = 12
-_MOST_VARIABLES = 128
-"""In one chain, whose inverse is stored."""
+_MOST_VARIABLES = 256
+"""In one chain, whose inverse is stored. A week of hours fits."""
 _LARGEST_BORDER = 512
 """Of one independent block."""
 

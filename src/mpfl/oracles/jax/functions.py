@@ -102,7 +102,8 @@ class _Stack:
         self.columns, self.rows = starts[:, None] + np.arange(size), rows[:, None] + np.arange(outputs)
         self._by_rows = self.is_linear and outputs < size
         """Whether the Jacobian is found from products with its transpose, of which fewer are needed."""
-        self._jacobians = Jacobians(len(group), *((outputs, size) if self._by_rows else (size, outputs)))
+        shape = (outputs, size) if self._by_rows else (size, outputs)
+        self._jacobians = Jacobians(len(group), *shape, is_constant=self.is_linear)
         self._hessians = Jacobians(len(group), size, size)
 
     def jacobian(self, x: np.ndarray) -> Entries:

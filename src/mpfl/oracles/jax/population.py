@@ -11,6 +11,7 @@ from mpfl.game.blame import blaming
 from mpfl.game.constraints import Ball, Box, Constraint, FixedTotal, Simplex, split
 from mpfl.game.population import SETS, Population, arrays_of
 from mpfl.game.shape import Shape, flatten
+from mpfl.oracles.black_box import BlackBox
 from mpfl.oracles.jax.group import Group
 from mpfl.oracles.jax.intake import Intake
 from mpfl.oracles.jax.program import Baked, Literal, Shared
@@ -23,7 +24,9 @@ def stack_population(intake: Intake, first: int, population: Population) -> Grou
     They must where they differ in something that no trace can take as an argument, and where one has a fault to name.
     """
     count, simple = len(population), split(population.constraint)[0]
-    if isinstance(population.loss, Oracle) or (not isinstance(simple, SETS) and arrays_of(population.constraint)):
+    if isinstance(population.loss, Oracle | BlackBox) or (
+        not isinstance(simple, SETS) and arrays_of(population.constraint)
+    ):
         return None
     member = intake.member(first, population.player(0))
     group = repeated(member, np.arange(first, first + count))

@@ -45,7 +45,7 @@ class SecondOrder:
         self.is_constant = degree(group, OWN, OTHERS) <= 1
         """Whether the second derivatives are."""
         inputs, work = self._size + others, self._size + others + rows_read(group) + int(self.kink_sizes.sum())
-        self._jacobians = Jacobians(len(group), inputs, self._size, work)
+        self._jacobians = Jacobians(len(group), inputs, self._size, work, is_constant=self.is_constant)
         is_small = len(group) * inputs * work <= _SMALL_WORK and group.loss.program.specialised
         self._identity = jax.device_put(np.eye(inputs)) if is_small and not len(self.kink_sizes) else None
         self._known: tuple[Entries, Entries] | None = None
