@@ -17,8 +17,11 @@ def stored(tmp_path):
 
 @pytest.fixture
 def credentials(stored):
+    return redated_credentials(stored / "throwaway-credentials")
+
+
+def redated_credentials(folder):
     """The stored credentials, with the dates of their certificates moved to today and nothing else changed."""
-    folder = stored / "throwaway-credentials"
     for private in [*folder.rglob("*.key"), *folder.rglob("*.secret")]:
         private.chmod(0o600)  # git does not keep this
     signer = serialization.load_pem_private_key((folder / "coordinator" / "authority.key").read_bytes(), None)

@@ -70,9 +70,9 @@ class Checkpoints:
         for self.number in numbers:
             try:
                 snapshot = self._read(self.number)
-                if str(snapshot.get("release")) == version("mpfl"):
+                if str(snapshot.get("release")) == _release():
                     self._require_same_data(names, current, snapshot["fingerprints"])
-                else:  # fingerprints follow the traced program, which another release may lay out differently
+                else:  # fingerprints follow the traced program, which another release of either may lay out anew
                     _log.warning("checkpoint %d is from another release: changed data would go unnoticed", self.number)
                 run = Run(engine, limits, _reopen(engine, opening, snapshot))
             except (Damaged, CheckpointLacking) as fault:
@@ -100,7 +100,7 @@ class Checkpoints:
         assert self._fingerprints is not None
         snapshot = {
             "identity": np.frombuffer(self._identity.encode(), np.uint8),
-            "release": np.array(version("mpfl")),
+            "release": np.array(_release()),
             "fingerprints": self._fingerprints,
             **nest("players", run.engine.players.snapshot()),
             **nest("server", run.server.snapshot()),
@@ -159,3 +159,7 @@ def _reopen(engine: Engine, opening: Opening, snapshot: Snapshot) -> History:
     engine.players.restore(part(snapshot, "players"))
     engine.server.restore(part(snapshot, "server"))
     return history
+
+
+def _release() -> str:
+    return f"{version('mpfl')} with JAX {version('jax')}"
