@@ -98,3 +98,9 @@ def test_a_masked_coordinator_gets_it_from_players_who_agree(tmp_path):
     assert result.x is None
     found = setting.of_federation(result).derivatives
     assert found == {"total": pytest.approx([1]), "multipliers": pytest.approx([-4 / 3])}
+
+
+def test_a_whole_number_is_refused_before_any_solve():
+    game = Path(mpfl.__file__).parent / "cli" / "templates" / "personalized" / "game.toml"
+    with pytest.raises(mpfl.InputError, match="'holdout_seed' is a whole number"):
+        Setting(game, "holdout_seed")

@@ -63,6 +63,9 @@ class Setting:
         if key not in numbers:
             known = f" It has {some(list(numbers))}." if numbers else ""
             raise InputError(f"The game has no number {key!r} to differentiate in.{suggest(key, numbers) or known}")
+        fields = getattr(type(self._source), "model_fields", {})
+        if key in fields and fields[key].annotation is int:
+            raise InputError(f"{key!r} is a whole number, so the equilibrium has no derivative in it.")
         self.value = float(numbers[key])
         self._at: Callable[[float], Source] = cache(lambda value: open_source(spec, settings | {key: float(value)}))
 
