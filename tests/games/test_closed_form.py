@@ -1,16 +1,19 @@
 """The closed-form steps of a market, against Clarabel and against the general Newton solver."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import mpfl
+from mpfl.games.catalog import open_source
 from mpfl.games.cournot.competitive import competitive_dispatch
 from mpfl.games.cournot.dispatch import Schedule
 from mpfl.games.cournot.game import market_game
 from tests.games.central_market import solve_day
 from tests.games.random_markets import random_market
+from tests.runners.grpc.federation import Federation
 
 
 def prices(market, result):
@@ -113,6 +116,28 @@ def test_owners_in_processes_of_their_own_take_the_same_steps(market):
 
     assert apart.settings["strategy"] == "market"
     np.testing.assert_allclose(apart.total, together.total, rtol=1e-7)
+
+
+@pytest.mark.parametrize("ramp", ["", "40"])
+def test_a_masked_coordinator_who_knows_no_ramps_takes_the_same_steps(ramp, tmp_path):
+    (tmp_path / "units.csv").write_text(f"owner,unit,capacity,cost,ramp\nA,a,900,10,{ramp}\nB,b,900,20,\nC,c,50,5,\n")
+    load = [f"{day},{hour},{500 * day + 300 * (hour > 7)}" for day in (1, 2) for hour in range(24)]
+    (tmp_path / "load.csv").write_text("\n".join(["day,hour,load", *load]))
+    keys = "generators = 'units.csv'\nload = 'load.csv'\nreference_price = 40\nelasticity = 0.5\nschedule = 'each-day'"
+    (file := tmp_path / "game.toml").write_text(f"game = 'cournot'\n{keys}")
+    source = open_source(file, {})
+    parties = SimpleNamespace(roster=source.build_roster(), players=[source.build_player(name)[0] for name in "ABC"])
+    result, outcomes = Federation(tmp_path / "federation", parties).run()
+    general = mpfl.solve(mpfl.Game(parties.players, parties.roster.observe))
+
+    assert (result.x, result.settings["strategy"], general.settings["strategy"]) == (None, "market", "newton")
+    np.testing.assert_allclose(result.total, general.total, rtol=1e-7)
+    np.testing.assert_allclose([each.x for each in outcomes], general.x, atol=1e-4)
+
+    parties.players[1] = replace(parties.players[1], constraint=mpfl.Box(0.0, 10.0))
+    result, outcomes = Federation(tmp_path / "changed", parties).run()
+    assert result.settings["strategy"] == "newton"
+    np.testing.assert_allclose(outcomes[1].x, 10.0)
 
 
 @pytest.mark.parametrize("scale", [1.0, -3.0])

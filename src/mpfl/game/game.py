@@ -59,10 +59,6 @@ class Game:
         strategies, counts = {name: player.x0 for name, player in firsts.items()}, [count for *_, count in forms]
         self.roster = Roster(strategies, observe, shared, _contributions(firsts), repeats=(names, counts))
 
-    def specialised(self, method: Any, is_warm: bool) -> Any:
-        """The method that runs for this one. A built-in game may know a quicker way to its steps."""
-        return method
-
     def __repr__(self) -> str:
         return f"<Game of {len(self.players)} players, {self.roster.dimension} variables>"
 

@@ -1,6 +1,6 @@
 """The public description of a game: all that a server knows."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
@@ -27,6 +27,9 @@ class Roster:
         contributions: If players have a `contribution`: for each by name, any value shaped like it.
         repeats: If each of those entries stands for several players in a row: all their names, and how many each is.
     """
+
+    closed_form: Callable[[Any], Any] | None = None
+    """From the Newton strategy to one that takes its steps sooner, if the game's family has one."""
 
     def __init__(
         self,

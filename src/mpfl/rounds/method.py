@@ -119,7 +119,11 @@ class Method(Part):
 
         if isinstance(strategy, Anderson) and any(each != Uncompressed() for each in self._compressors()):
             return strategy.with_compression()
-        return Separable(strategy) if isinstance(strategy, Newton) and Separable.suits(roster) else strategy
+        if not isinstance(strategy, Newton):
+            return strategy
+        if roster.closed_form is not None and not self.transforms:
+            return roster.closed_form(strategy)
+        return Separable(strategy) if Separable.suits(roster) else strategy
 
     def _compressors(self) -> list[Any]:
         if isinstance(self.compressor, Mapping):

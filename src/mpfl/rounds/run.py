@@ -187,7 +187,7 @@ class Run:
         if server.tol != self.limits.tol:
             settings = settings | {"attainable_tol": server.tol}
             message += f" (to {server.tol:.0e}, which is all that the noise of its black boxes allows)"
-        if server.opening.stage:
+        if server.opening.stage and type(server.strategy) is not type(server.method.strategy(roster)):
             message += f" (with the {server.opening.stage[-1]} strategy)"
         result = Result(
             names=roster.names,

@@ -46,8 +46,6 @@ def run(
             if method is None:
                 _refuse_networks(game)
             job = plan(game.roster, method, **settings)
-            if job.limits.tol is not None:
-                job = replace(job, method=game.specialised(job.method, job.start is not None))
         return conclude(find_runner(runner).run(game, job), throw)
 
 

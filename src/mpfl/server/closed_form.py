@@ -149,7 +149,10 @@ class ClosedForm(ServerStrategy):
         return {"residual": min(1.0, float(state["error"]) / self.size(state))}
 
     def outcome(self, state: Values) -> dict[str, Any]:
-        return {"multipliers": state["multipliers"]}
+        shape, outcome = self.setting.roster.total, {"multipliers": state["multipliers"]}
+        if shape is None or self.to_outputs is None or shape.size != self._observed:
+            return outcome
+        return outcome | {"total": shape.unravel(state["point"][: shape.size])}
 
     @cached_property
     def _shared(self) -> SharedRows:

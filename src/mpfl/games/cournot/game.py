@@ -20,7 +20,7 @@ from mpfl.game.observation import Sum
 from mpfl.game.player import Player
 from mpfl.game.roster import Roster
 from mpfl.game.shared import OnTotal
-from mpfl.games.cournot.closed_form.strategy import MarketGame
+from mpfl.games.cournot.closed_form.strategy import closed_form_of
 from mpfl.games.cournot.closed_form.work import Party
 from mpfl.games.cournot.market import Market, Rules
 from mpfl.games.cournot.units import Ownership
@@ -59,8 +59,9 @@ def market_game(market: Market, *, competitive: bool = False) -> Game:
     rules, rows = market.rules, rows_by_owner(market)
     players = [owner(name, market.of(name), competitive) for name in rows]
     players += [consumers(rules)] if rules.network else []
-    kind = MarketGame if rules.has_closed_form else Game
-    return kind(players, _observation(rules), _shared(rules, market.units, rows))
+    game = Game(players, _observation(rules), _shared(rules, market.units, rows))
+    game.roster.closed_form = closed_form_of(rules)
+    return game
 
 
 def market_roster(rules: Rules, units: Ownership, stores: Mapping[str, int]) -> Roster:
@@ -70,7 +71,9 @@ def market_roster(rules: Rules, units: Ownership, stores: Mapping[str, int]) -> 
     strategies = {name: rules.shaped(np.zeros((rules.days, count, HOURS))) for name, count in counts.items()}
     contribution = rules.shaped(np.zeros((rules.days, 1 + len(rules.measured), HOURS)))
     contributions = dict.fromkeys(strategies, contribution) if rules.states_sales else None
-    return Roster(strategies, _observation(rules), _shared(rules, units, rows), contributions)
+    roster = Roster(strategies, _observation(rules), _shared(rules, units, rows), contributions)
+    roster.closed_form = closed_form_of(rules)
+    return roster
 
 
 def rows_by_owner(market: Market) -> dict[str, int]:
@@ -119,7 +122,7 @@ def owner(name: str, market: Market, competitive: bool = False) -> Player:
     constraint = [bounds, _own_rows(market, (sign - sales).T)] if rules.states_sales or market.has_ramps else bounds
     slopes = rules.slopes[None] if rules.each_day else rules.slopes
     stated = owner_loss, rules.shaped(start), slopes, params, constraint, name, contribution
-    return Party(*stated, market=market, is_competitive=competitive)
+    return Party(*stated).made_from(market, competitive)
 
 
 def consumers(rules: Rules) -> Player:
@@ -131,7 +134,7 @@ def consumers(rules: Rules) -> Player:
     contribution = _product(np.vstack([0 * share.T, -rules.measured[:, loaded]]))
     slopes = rules.shaped(rules.slope)[None]
     stated = consumers_loss, start, slopes, {"share": share}, Box(0.0, np.inf), CONSUMERS, contribution
-    return Party(*stated, market=Market.public(rules), is_competitive=False)
+    return Party(*stated).made_from(Market.public(rules))
 
 
 def _product(matrix: np.ndarray) -> Any:

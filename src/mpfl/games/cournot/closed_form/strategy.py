@@ -1,18 +1,19 @@
-"""The server's half, and the game that asks for it."""
+"""The server's half."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, cast
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
 
-from mpfl.game.game import Game
 from mpfl.game.roster import Roster
-from mpfl.games.cournot.closed_form.work import PartiesWork, Party
+from mpfl.games.cournot.closed_form.work import PartiesWork, Party, UnfitWork
+from mpfl.games.cournot.market import Rules
 from mpfl.local.hosted import Hosted, Work
+from mpfl.messages.message import Message, Summed, Values
 from mpfl.server.closed_form import ClosedForm
-from mpfl.server.newton.strategy import Newton
+from mpfl.server.strategy import ServerStrategy
 from mpfl.storage.tables.hourly import HOURS
 
 
@@ -28,10 +29,23 @@ class Market(ClosedForm):
     """Of a period."""
     is_capped: bool
     rows: int
-    is_warm: bool
 
     def work(self, hosted: Hosted) -> Work:
-        return PartiesWork(hosted, self.hours, self.is_warm)
+        markets = [each.market for each in hosted.players if isinstance(each, Party) and each.market is not None]
+        is_tied = self.hours < HOURS and any(each.has_ramps or len(each.stores) for each in markets)
+        if is_tied or len(markets) < len(hosted.players):
+            return UnfitWork(hosted, self.shapes(hosted.roster)[0], is_tied)
+        return PartiesWork(hosted, self.hours)
+
+    def opening(self, roster: Roster) -> Mapping[str, Message]:
+        return {**super().opening(roster), "tied": Summed((), "int32")}
+
+    def successors(self) -> Mapping[str, ServerStrategy]:
+        return {**super().successors(), **({"market": replace(self, hours=HOURS)} if self.hours < HOURS else {})}
+
+    def hand_over(self, state: Values) -> str | None:
+        """Ramps are private, so only the opening shows whether they, or stores, make a period a whole day."""
+        return "market" if self.hours < HOURS and self.setting.opening["tied"] else super().hand_over(state)
 
     def shapes(self, roster: Roster) -> tuple[int, tuple[int, ...]]:
         periods, side = self.days * HOURS // self.hours, (1 + self.is_capped + self.rows) * self.hours
@@ -57,13 +71,8 @@ class Market(ClosedForm):
         return point @ self.to_outputs
 
 
-class MarketGame(Game):
-    """A game of `Party` players."""
-
-    def specialised(self, method: Any, is_warm: bool) -> Any:
-        if type(method.server) is not Newton or method.transforms:
-            return method
-        markets = [cast(Party, each).market for each in self.players]
-        rules, hours = markets[0].rules, HOURS if any(each.has_ramps or len(each.stores) for each in markets) else 1
-        server = Market(method.server, rules.days, hours, rules.emissions_cap is not None, len(rules.limits), is_warm)
-        return replace(method, server=server)
+def closed_form_of(rules: Rules) -> Callable[[ServerStrategy], Market] | None:
+    """For `Roster.closed_form`."""
+    if not rules.has_closed_form:
+        return None
+    return partial(Market, days=rules.days, hours=1, is_capped=rules.emissions_cap is not None, rows=len(rules.limits))

@@ -5,14 +5,16 @@ it adds to the shared constraints. z is the total of all owners, and is left out
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import cast
 
 import numpy as np
 
 from mpfl.blas import one_blas_thread
+from mpfl.errors import InputError
 from mpfl.game.player import Player
+from mpfl.game.population import joint_start
 from mpfl.games.cournot.closed_form.assets import Assets
 from mpfl.games.cournot.closed_form.storage import Storage
 from mpfl.games.cournot.closed_form.units import consumption, generation
@@ -33,27 +35,56 @@ _FEASIBLE = 1e-9
 """By how much a strategy may miss its rows, relative to the most that an hour could sell."""
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Party(Player):
-    """A player that keeps the tables from which it was made. With neither units nor stores, it is the consumers."""
+    """A player that keeps the tables from which it was made. With neither units nor stores, it is the consumers.
 
-    market: Market
-    is_competitive: bool
+    A changed copy has none, since they would no longer describe it.
+    """
+
+    market: Market | None = field(default=None, init=False)
+    is_competitive: bool = field(default=False, init=False)
+
+    def made_from(self, market: Market, is_competitive: bool = False) -> "Party":
+        vars(self).update(market=market, is_competitive=is_competitive)
+        return self
+
+
+class UnfitWork(Work):
+    """For players who cannot take these steps: their hours are `tied`, or they are of the user's own making."""
+
+    def __init__(self, hosted: Hosted, size: int, tied: bool) -> None:
+        self.x, self._size, self._tied = hosted.start, size, tied
+
+    def opening(self) -> Values:
+        return {"unfit": 1, "tied": int(self._tied), "seen": np.zeros(self._size)}
+
+    def commit(self, announcement: Values) -> None:
+        pass
+
+    def propose(self, round: int) -> Values:
+        raise InputError("the server asks for closed-form steps of a player who has declined them")
+
+    def snapshot(self) -> Values:
+        return {}
+
+    def restore(self, snapshot: Values) -> None:
+        pass
 
 
 class PartiesWork(Work):
     """The players' half of the strategy `Market`. Sales are by hour, period and party."""
 
-    def __init__(self, hosted: Hosted, hours: int, is_warm: bool) -> None:
+    def __init__(self, hosted: Hosted, hours: int) -> None:
         parties = cast(Sequence[Party], hosted.players)
-        self._hosted, self._markets = hosted, [each.market for each in parties]
+        self._hosted, self._markets = hosted, [cast(Market, each.market) for each in parties]
         self._rules, self._conduct = self._markets[0].rules, float(not parties[0].is_competitive)
         self._hours, self._slope = hours, self._rules.slope.reshape(-1, hours).T[..., None]
         with np.errstate(all="ignore"):
             stores = Storage(self._markets) if any(len(each.stores) for each in self._markets) else None
             kinds = generation(self._markets, hours), stores, consumption(self._markets, hours)
             self._assets: list[Assets] = [each for each in kinds if each is not None]
-            if is_warm:
+            if not np.array_equal(hosted.start, joint_start(hosted.roster.shapes, hosted.indices[0], parties)):
                 self._approach(hosted.start)
         self._has_left = not all(each.has_room for each in self._assets)
         self._told: Values = {}
@@ -64,7 +95,7 @@ class PartiesWork(Work):
         return self._hosted.start if self._has_left else self._joined([each.x for each in self._assets], self._sales())
 
     def opening(self) -> Values:
-        return {"unfit": int(self._has_left), "seen": np.nan_to_num(self._seen())}
+        return {"unfit": int(self._has_left), "tied": 0, "seen": np.nan_to_num(self._seen())}
 
     @one_blas_thread()
     @np.errstate(all="ignore")
