@@ -12,6 +12,7 @@ import tempfile
 import time
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -54,6 +55,27 @@ def warm_day(days=range(15, 366, 30)):
     )
 
 
+def federated_year():
+    """Masked, with each party in a thread of this process, from the public description that `mpfl serve` has."""
+    import mpfl
+    from benchmarks.harness import Target
+    from mpfl.games.catalog import open_source
+    from tests.runners.grpc.federation import Federation
+
+    source, began = open_source(FOLDER / "year.toml", {}), time.process_time()
+    roster = source.build_roster()
+    parties = SimpleNamespace(roster=roster, players=[source.build_player(name)[0] for name in roster.names])
+    with tempfile.TemporaryDirectory() as folder:
+        result, _ = Federation(Path(folder), parties).run()
+    middle = time.process_time()
+    local = mpfl.games.load(FOLDER / "year.toml").solve()
+    ratio = (middle - began) / (time.process_time() - middle)
+    difference = np.abs(np.ravel(result.total) / np.ravel(local.total) - 1).max()
+    sent = (result.transport["payload_bytes_up"] + result.transport["mask_bytes"]) / len(roster) / result.rounds
+    detail = f"{ratio:.1f} times the local CPU time, {sent / 1e6:.0f} MB a player and round, apart by {difference:.0e}"
+    return Target("year, in a federation: rounds", result.rounds, at_most=50, detail=detail)
+
+
 def timed(*arguments):
     """CPU seconds, seconds on the clock and standard output."""
     with tempfile.TemporaryDirectory() as cache:
@@ -87,4 +109,4 @@ if __name__ == "__main__":
     else:
         from benchmarks.harness import report
 
-        sys.exit(report("Markets", [*targets("year", 2), *targets("network", 1), warm_day()]))
+        sys.exit(report("Markets", [*targets("year", 2), *targets("network", 1), warm_day(), federated_year()]))
