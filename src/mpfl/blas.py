@@ -5,13 +5,15 @@ Its threads wait for each other by spinning, which makes such work five times as
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 
 import scipy.linalg  # noqa: F401  # its BLAS must be loaded to be found
 from threadpoolctl import ThreadpoolController
 
 _controller = cache(ThreadpoolController)
+_SHARED_AMONG_THREADS = 1000
+"""A smaller dense matrix takes one core under 30 ms, which is less than the waits for a busy one."""
 _lock, _limit, _users = threading.Lock(), ExitStack(), 0
 
 
@@ -30,3 +32,8 @@ def one_blas_thread() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _limit.close()
+
+
+def blas_threads_for(size: int) -> AbstractContextManager[None]:
+    """For factorising dense matrices with this many rows."""
+    return one_blas_thread() if size < _SHARED_AMONG_THREADS else nullcontext()

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
+from mpfl.blas import blas_threads_for
 from mpfl.local.newton.blocks import Blocks
 
 _LARGEST_DENSE = 400
@@ -42,9 +43,10 @@ def curvature_of(matrix: sparse.csr_array, scale: np.ndarray) -> Curvature:
     in_doubt, is_dense = least <= rounding, blocks.sizes <= _LARGEST_DENSE
     for places, matrices in blocks.batches(in_doubt & is_dense):
         labels = blocks.labels[places[:, 0]]
-        least[labels] = np.linalg.eigvalsh(matrices)[:, 0]
-        if (falls := least[labels] < -rounding[labels]).any():
-            direction[places[falls]] = np.linalg.eigh(matrices[falls]).eigenvectors[:, :, 0]
+        with blas_threads_for(places.shape[1]):
+            least[labels] = np.linalg.eigvalsh(matrices)[:, 0]
+            if (falls := least[labels] < -rounding[labels]).any():
+                direction[places[falls]] = np.linalg.eigh(matrices[falls]).eigenvectors[:, :, 0]
     for places, block in blocks.each(in_doubt & ~is_dense):
         label = blocks.labels[places[0]]
         if _is_definite(block, 2 * rounding[label]):

@@ -14,14 +14,12 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import splu
 
-from mpfl.blas import one_blas_thread
+from mpfl.blas import blas_threads_for
 from mpfl.local.newton.blocks import LARGEST_BATCHED, Blocks, dense_inverses
 from mpfl.local.newton.chains import ChainFactors, Chains
 from mpfl.oracles.sparsity import assemble
 
 _DENSE_SHARE = 0.2
-_SHARED_AMONG_THREADS = 1000
-"""A smaller dense matrix takes one core under 30 ms, which is less than a wait for a busy one."""
 _NUDGE = 1e-15
 """Of a pivot's size, so that an exactly singular block has a huge inverse and not none."""
 
@@ -146,10 +144,14 @@ def factorise(matrix: sparse.csc_array | np.ndarray) -> Solver:
             return splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0.01).solve
         except RuntimeError:
             return lambda sides: np.full(sides.shape, np.nan)
-    threads = one_blas_thread() if size < _SHARED_AMONG_THREADS else nullcontext()
-    with threads, warnings.catch_warnings(action="ignore", category=linalg.LinAlgWarning):
+    with blas_threads_for(size), warnings.catch_warnings(action="ignore", category=linalg.LinAlgWarning):
         factors = linalg.lu_factor(matrix if isinstance(matrix, np.ndarray) else matrix.toarray(), check_finite=False)
-    return partial(linalg.lu_solve, factors, check_finite=False)
+
+    def solve(sides: np.ndarray) -> np.ndarray:
+        with blas_threads_for(size) if sides.size > size else nullcontext():  # one side is never shared
+            return linalg.lu_solve(factors, sides, check_finite=False)
+
+    return solve
 
 
 def _by_dense_blocks(blocks: Blocks) -> Solver:

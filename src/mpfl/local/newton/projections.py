@@ -7,6 +7,7 @@ equation for it adds γ·P⁻¹(I − P) to the Hessian, which is vast along the
 import numpy as np
 from scipy import sparse
 
+from mpfl.blas import blas_threads_for
 from mpfl.local.sets import Sets
 from mpfl.oracles.sparsity import assemble
 
@@ -26,7 +27,8 @@ def through_projections(
         nearest, jacobians = sets.projection_derivatives(stacked, point)
         identity = np.eye(places.shape[1])
         jacobians = np.where(np.isfinite(jacobians).all((1, 2), keepdims=True), jacobians, identity)
-        excess = np.linalg.solve(jacobians + _SOFTNESS * identity, identity - jacobians)
+        with blas_threads_for(len(identity)):
+            excess = np.linalg.solve(jacobians + _SOFTNESS * identity, identity - jacobians)
         pushed = side[places] + weight * (point - nearest)
         side[places] = pushed + (excess @ pushed[..., None])[..., 0]
         rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.linalg import norm
 
+from mpfl.blas import blas_threads_for
+
 _RELATIVE_NOISE = 1e-7
 """Of a residual, from inexact local solves."""
 _LARGEST_GAIN = 20.0
@@ -50,7 +52,8 @@ class LeastSquares:
         # α = diff([0, γ, 1]), so the penalty is tridiagonal in γ.
         system = gram + np.diag(penalty[:-1] + penalty[1:]) - np.diag(penalty[1:-1], 1) - np.diag(penalty[1:-1], -1)
         scale, right = np.sqrt(system.diagonal()), overlap + penalty[-1] * (np.arange(count) == count - 1)
-        gamma = np.linalg.solve(system / scale / scale[:, None] + 1e-15 * np.eye(count), right / scale) / scale
+        with blas_threads_for(count):
+            gamma = np.linalg.solve(system / scale / scale[:, None] + 1e-15 * np.eye(count), right / scale) / scale
 
         def predict() -> float:
             return float(np.sqrt(max(residual**2 - 2 * gamma @ overlap + gamma @ gram @ gamma, 0.0)))
