@@ -95,7 +95,7 @@ class ClosedForm(ServerStrategy):
         prices, rows = Prices(*state["prices"]), shared.at(outputs[observed:])
         system = System(self.response(received["responses"]), observed, rows, prices, state["reach"], state["energy"])
         free = to_outputs @ received["move"] + self._with_prices(outputs - point, 0.0)
-        surplus = prices.price @ rows.jacobian - point[observed:]
+        surplus = rows.on_usage(prices.price) - point[observed:]
 
         gap = (received["gap"][0] + prices.products().sum()) / max(received["gap"][1] + len(prices.products()), 1)
         barrier, _, keep = aim(gap, state["gap"], steps)
@@ -104,7 +104,7 @@ class ClosedForm(ServerStrategy):
         price = prices.price + affine.prices.price
         state["multipliers"] = shared.by_row(np.where((prices.weight > 0) & (price < prices.price / 10), 0.0, price))
         missed = shared.violation(rows.values + rows.jacobian @ affine.usage)
-        tol, scale = self.setting.tol or 0.0, abs(rows.jacobian) @ state["reach"][observed:]
+        tol, scale = self.setting.tol or 0.0, rows.scale(state["reach"][observed:])
         is_negative = (price < -tol * state["energy"] / scale) & (prices.weight > 0)
         if state["error"] <= tol * self.size(state) and (missed <= tol * scale).all() and not is_negative.any():
             return self._announce(state, Action.FINISH, point + affine.point)

@@ -146,15 +146,20 @@ def _own_rows(market: Market, unsold: np.ndarray) -> Any:
     from scipy import sparse
 
     units, stores, limited = market.units, market.stores, np.flatnonzero(market.is_ramp_limited)
-    pick, now = sparse.eye_array(unsold.size, format="csr"), sparse.eye_array(HOURS, format="csr")
-    draws, delivers, holds = (pick[len(units) + part * len(stores) :][: len(stores)] for part in range(3))
-    change = now[np.roll(np.arange(HOURS), -1)] - now  # to the next hour, and from the last to the first
-    gain = sparse.diags_array(stores.efficiency) @ draws - delivers
-    blocks = [
-        sparse.kron(pick[limited], change[:-1], "csr"),
-        sparse.kron(holds, change, "csr") - sparse.kron(gain, now, "csr"),
-        sparse.kron(unsold[: int(market.rules.states_sales)], now, "csr"),
-    ]
+    draws, delivers, holds = len(units) + np.arange(len(STORE_ROWS) * len(stores)).reshape(len(STORE_ROWS), -1)
+    now = np.eye(HOURS)
+    change = np.roll(now, 1, axis=1) - now  # to the next hour, and from the last to the first
+
+    def on(rows: np.ndarray, hours: np.ndarray, weights: Any = 1.0) -> Any:
+        count = len(rows)
+        picked = sparse.coo_array((weights * np.ones(count), (np.arange(count), rows)), (count, unsold.size))
+        return sparse.kron(picked, hours, "csr")
+
+    blocks = [on(limited, change[:-1])]
+    if len(stores):
+        blocks.append(on(holds, change) - on(draws, now, stores.efficiency) + on(delivers, now))
+    if market.rules.states_sales:
+        blocks.append(sparse.kron(unsold, now, "csr"))
     matrix = sparse.vstack(blocks)
     ramp = market.ramps[limited].repeat(HOURS - 1)
     return _daily(market.rules, matrix, np.pad(ramp, (0, matrix.shape[0] - len(ramp))))
@@ -165,7 +170,7 @@ def _daily(rules: Rules, matrix: "sparray", limit: np.ndarray) -> Any:
     from scipy import sparse
     from scipy.optimize import LinearConstraint
 
-    repeated = sparse.kron(sparse.eye_array(rules.days), sparse.coo_array(matrix), format="csr")
+    repeated = sparse.kron(sparse.eye_array(rules.days, format="coo"), matrix, "csr")
     repeated.eliminate_zeros()
     return LinearConstraint(repeated, -np.tile(limit, rules.days), np.tile(limit, rules.days))
 

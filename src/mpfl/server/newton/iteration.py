@@ -50,7 +50,7 @@ def iterate(context: Context, state: State, received: Values) -> Announcement:
     prices = Prices(*state.prices)
     rows = context.rows.at(state.usage, prices.price)
     if state.is_unpriced:
-        state.point, state.is_unpriced = np.concatenate([state.seen, prices.price @ rows.jacobian]), False
+        state.point, state.is_unpriced = np.concatenate([state.seen, rows.on_usage(prices.price)]), False
         return context.start(state)
 
     entries = received.get("response", state.response)
@@ -83,9 +83,7 @@ def iterate(context: Context, state: State, received: Values) -> Announcement:
     per_barrier = aggregation.outputs(received["per_barrier"]) if "per_barrier" in received else 0 * free
 
     def solve(barrier: float) -> Move:
-        return system.solve(
-            free + barrier * per_barrier, prices.price @ rows.jacobian - state.point[observed:], barrier
-        )
+        return system.solve(free + barrier * per_barrier, rows.on_usage(prices.price) - state.point[observed:], barrier)
 
     if state.is_safeguarded:
         state.barrier = max(distance, 1e-100) if state.action is Action.RETURN else state.barrier
@@ -159,7 +157,7 @@ def _own_steps(
     if target or state.players.nonlinear or context.roster.view.personal:
         # The true total is known only a round later. The players are expected to step as far as they last did.
         expected = state.seen + (steps if barrier else longest) * (point[:observed] - state.seen)
-        point = forecast = np.concatenate([expected, state.prices[0] @ rows.jacobian])
+        point = forecast = np.concatenate([expected, rows.on_usage(state.prices[0])])
     numbers = Numbers(barrier, longest, keep, 0.0 if is_first else state.yardstick, context.tol)
     announcement = context.announce(state, Action.STEP, numbers, forecast, accept)
     state.point, state.is_forecast = point, bool(state.players.nonlinear)

@@ -32,11 +32,11 @@ def squared_residual(
     """Of the server's own conditions, in the units of the start."""
     observed, rows = context.observed, context.rows.at(usage)
     reach, energy = state.units[observed:-1], state.units[-1]
-    scale = abs(rows.jacobian) @ reach + 1e-8 * prices.slack  # a distant bound's slack has rounding of its own
+    scale = rows.scale(reach) + 1e-8 * prices.slack  # a distant bound's slack has rounding of its own
     parts = (
         surplus / state.units[:observed],
         (rows.values + prices.slack) / np.where(scale > 0, scale, 1.0),
-        (prices.price @ rows.jacobian - point[observed:]) * reach / energy,
+        (rows.on_usage(prices.price) - point[observed:]) * reach / energy,
     )
     return sum(each @ each for each in parts)
 

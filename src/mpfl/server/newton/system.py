@@ -44,7 +44,7 @@ class System:
     ) -> None:
         self._response, self._observed, self._rows, self._prices = response, observed, rows, prices
         size, jacobian = response.shape[0], rows.jacobian
-        self._scale = abs(jacobian) @ reach[observed:]
+        self._scale = rows.scale(reach[observed:])
         least = REGULARISATION * self._scale / (np.abs(prices.price) + energy / self._scale)  # for rows that repeat
         self._ratio = np.where(prices.weight > 0, prices.slack / prices.price, 0.0)
         self._softness = self._ratio + np.where(least > 0, least, prices.weight == 0)
@@ -81,7 +81,7 @@ class System:
         excess = np.where(np.abs(excess) > _ROUNDING * self._scale, excess, 0.0)
         pull = np.where(prices.weight > 0, barrier * prices.weight / prices.price - prices.slack, 0.0)
         push = excess + pull
-        point = np.concatenate([np.zeros(observed), surplus + (self._firmness * push) @ rows.jacobian])
+        point = np.concatenate([np.zeros(observed), surplus + rows.on_usage(self._firmness * push)])
         side = self._reading @ (move + self._response @ point)
         kept = slice(len(self._felt), len(self._felt) + is_kept.sum())
         side[kept] += push[is_kept]

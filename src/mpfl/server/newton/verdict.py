@@ -65,7 +65,7 @@ def estimate(context: Context, state: State, affine: Move, rows: Rows, reach: np
     price_left, slack_left = 1 + change.price / prices.price, 1 + change.slack / prices.slack
     state.multipliers = context.rows.by_row(np.where(is_paired & (price_left < 0.1), 0.0, prices.price + change.price))
     missed = context.rows.violation(rows.values + rows.jacobian @ affine.usage)
-    is_met = missed <= context.tol * (abs(rows.jacobian) @ reach)
+    is_met = missed <= context.tol * rows.scale(reach)
     state.is_settled = bool(is_met.all() and (np.abs(slack_left - 0.5) < 0.75)[is_paired].all())
 
 

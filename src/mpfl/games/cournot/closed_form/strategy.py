@@ -53,22 +53,28 @@ class Market(ClosedForm):
 
     @cached_property
     def to_outputs(self) -> sparse.csr_array:
-        """To each hour's sales, each day's emissions, and the network's rows by day, row and hour."""
+        places = self._places.ravel()
+        return sparse.csr_array((np.ones(len(places)), (places, np.arange(len(places)))))
+
+    def response(self, sent: np.ndarray) -> sparse.csr_array:
+        periods, rows, columns = np.nonzero(sent)
+        where = self._places[periods, rows], self._places[periods, columns]
+        return sparse.csr_array((sent[periods, rows, columns], where), 2 * self.to_outputs.shape[:1])
+
+    def announced(self, point: np.ndarray) -> np.ndarray:
+        return point[self._places.ravel()]
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """By period, among each hour's sales, each day's emissions, and the network's rows by day, row and hour."""
         hours = self.days * HOURS
         parts = [
             np.arange(hours).reshape(self.days, 1, HOURS),
             hours + np.arange(self.days).repeat(HOURS * self.is_capped).reshape(self.days, -1, HOURS),
             hours + self.days * self.is_capped + np.arange(hours * self.rows).reshape(self.days, -1, HOURS),
         ]
-        places = np.hstack(parts).reshape(self.days, -1, HOURS // self.hours, self.hours).swapaxes(1, 2).ravel()
-        return sparse.csr_array((np.ones(len(places)), (places, np.arange(len(places)))))
-
-    def response(self, sent: np.ndarray) -> sparse.csr_array:
-        periods = np.arange(len(sent) + 1)
-        return self.to_outputs @ sparse.bsr_array((sent, periods[:-1], periods)).tocsr() @ self.to_outputs.T
-
-    def announced(self, point: np.ndarray) -> np.ndarray:
-        return point @ self.to_outputs
+        by_period = np.hstack(parts).reshape(self.days, -1, HOURS // self.hours, self.hours).swapaxes(1, 2)
+        return by_period.reshape(hours // self.hours, -1)
 
 
 def closed_form_of(rules: Rules) -> Callable[[ServerStrategy], Market] | None:
