@@ -110,6 +110,23 @@ def test_an_exception_in_a_dataset_keeps_the_result_so_far():
     assert torch.equal(flat(result.x[1:]), flat(mpfl.solve(game(np.inf), max_rounds=2).x[1:]))
 
 
+@pytest.mark.parametrize(("width", "expected"), [(32, 1), (50_000, 3)])
+def test_only_large_steps_are_shared_among_threads(width, expected):
+    def counting(model, others, batch):
+        seen.add(torch.get_num_threads())
+        return loss(model, others, batch)
+
+    seen, before = set(), torch.get_num_threads()
+    model = nn.Sequential(nn.Linear(12, width), nn.Linear(width, 4))
+    game = mpfl.Game([mpfl.Learner(counting, model, client(number)) for number in range(2)], mpfl.Mean())
+    torch.set_num_threads(3)
+    try:
+        mpfl.solve(game, mpfl.train(local_steps=1), max_rounds=1)
+        assert (seen, torch.get_num_threads()) == ({expected}, 3)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_what_pytorch_users_get_wrong():
     model = network()
     with pytest.raises(mpfl.InputError, match=r"plays as mpfl\.Learner"):

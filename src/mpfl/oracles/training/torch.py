@@ -1,6 +1,7 @@
 """Local training of a PyTorch model."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,10 @@ from mpfl.game.learner import Learner
 from mpfl.game.weights import pieces, to_host
 from mpfl.oracles.training.samples import Samples
 from mpfl.oracles.training.trainer import MOST_GRADIENT_VALUES, VALIDATION_LOSS, PrivateStep, Trainer, scalar
+
+_SHARED_AMONG_THREADS = 2**28
+"""Weights times a batch's values, which bounds a step's work. Smaller steps take one thread, since PyTorch's threads
+wait for each other by spinning, and that makes them fifty times as slow when another core is busy."""
 
 
 def adam(learning_rate: float) -> Callable[..., torch.optim.Optimizer]:
@@ -36,6 +41,7 @@ class TorchTrainer(Trainer):
         self._device, self._dtype = self._trained[0].device, self._trained[0].dtype
         self._optimizer = self._own_optimizer(optimizer)
         self._others: Any = None
+        self._size = sum(tensor.numel() for tensor in self.arrays())
 
     def observe(self, others: np.ndarray) -> None:
         weights, flat = self.weights, torch.tensor(others, device=self._device)
@@ -58,9 +64,9 @@ class TorchTrainer(Trainer):
             return value
 
         values: list[torch.Tensor] = []
-        with self._seeded(seed) as key, torch.enable_grad():
+        with self._seeded(seed) as key, torch.enable_grad(), self._batches(samples) as take:
             for batch in rows:
-                self._optimizer.step(partial(closure, self._take(samples, batch)))
+                self._optimizer.step(partial(closure, take(batch)))
         self._optimizer.zero_grad()
         return float(torch.stack(values).float().mean())
 
@@ -73,7 +79,7 @@ class TorchTrainer(Trainer):
         weights = self.weights
         names, shapes = [weights.names[place] for place in weights.trained], weights.shapes(weights.trained)
         current = [tensor.detach() for tensor in self._trained]
-        with self._seeded(seed) as key:
+        with self._seeded(seed) as key, self._batches(samples) as take:
             holder = _Holder(self._model, lambda model, others, batch: self._loss(model, others, batch, key, True))
 
             def loss(trained: list[torch.Tensor], others: Any, sample: Any) -> torch.Tensor:
@@ -84,39 +90,39 @@ class TorchTrainer(Trainer):
             gradient = torch.func.grad(loss)
             pulls = [torch.zeros_like(tensor) for tensor in current]
             if self.aggregated:
-                blank = jax.tree.map(lambda column: torch.zeros_like(column[0]), self._take(samples, np.zeros(1, int)))
+                blank = jax.tree.map(lambda column: torch.zeros_like(column[0]), take(np.zeros(1, int)))
                 own = {name: tensor for name, tensor in zip(names, current, strict=True) if name in self._others}
                 pulled, alone = (self._same_draws(gradient, current, others, blank) for others in (self._others, own))
                 pulls = [torch.nan_to_num(a - b, 0.0, 0.0, 0.0) for a, b in zip(pulled, alone, strict=True)]
             totals = pieces(torch.tensor(step.noise, device=self._device), shapes)
             size = max(1, MOST_GRADIENT_VALUES // len(step.noise))
             for first in range(0, len(step.rows), size):
-                batch = self._take(samples, step.rows[first : first + size])
+                batch = take(step.rows[first : first + size])
                 found = torch.vmap(gradient, (None, None, 0), randomness="different")(current, self._others, batch)
                 found = [(each - pull).reshape(len(each), -1).float() for each, pull in zip(found, pulls, strict=True)]
                 norms = torch.stack([each.norm(dim=1) for each in found]).norm(dim=0)
                 factors = step.clip / norms.clamp(min=step.clip)
                 for total, each in zip(totals, found, strict=True):
                     total += (factors @ each).reshape(total.shape)
-        for tensor, total, pull in zip(self._trained, totals, pulls, strict=True):
-            tensor.grad = (total / step.expected + pull).to(tensor.dtype)
-        self._optimizer.step()
+            for tensor, total, pull in zip(self._trained, totals, pulls, strict=True):
+                tensor.grad = (total / step.expected + pull).to(tensor.dtype)
+            self._optimizer.step()
         self._optimizer.zero_grad()
 
     def validate(self, samples: Samples, batch_size: int, seed: int) -> dict[str, float]:
         sums: dict[str, float] = {}
-        with self._seeded(seed) as key, self._inference():
+        with self._seeded(seed) as key, self._inference(), self._batches(samples) as take:
             for first in range(0, samples.count, 4 * batch_size):
                 rows = np.arange(first, min(first + 4 * batch_size, samples.count))
-                batch = self._take(samples, rows)
+                batch = take(rows)
                 value = self._loss(self._model, self._others, batch, key, False)
                 for name, score in ({VALIDATION_LOSS: value} | self._metrics(self._model, batch)).items():
                     sums[name] = sums.get(name, 0.0) + len(rows) * float(scalar(score, f"its {name}"))
         return sums
 
     def example_metrics(self, samples: Samples) -> Mapping[str, Any]:
-        with self._seeded(0), self._inference():
-            return self._metrics(self._model, self._take(samples, np.arange(min(2, samples.count))))
+        with self._seeded(0), self._inference(), self._batches(samples) as take:
+            return self._metrics(self._model, take(np.arange(min(2, samples.count))))
 
     def arrays(self) -> list[torch.Tensor]:
         return [*self._model.parameters(), *self._model.buffers()]
@@ -165,14 +171,27 @@ class TorchTrainer(Trainer):
             f"lambda parameters: torch.optim.SGD(parameters, lr=0.1), not {type(given).__name__}"
         )
 
-    def _take(self, samples: Samples, rows: np.ndarray) -> Any:
+    @contextmanager
+    def _batches(self, samples: Samples) -> Iterator[Callable[[np.ndarray], Any]]:
+        """A function that reads the batch of some rows, and sets PyTorch's threads for it until the context ends."""
+
         def convert(column: Any) -> Any:
             if not isinstance(column, np.ndarray | torch.Tensor):
                 return column
             tensor = torch.as_tensor(column, device=self._device)
             return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
 
-        return jax.tree.map(convert, samples.take(rows))
+        def take(rows: np.ndarray) -> Any:
+            batch = jax.tree.map(convert, samples.take(rows))
+            values = sum(each.numel() if torch.is_tensor(each) else math.inf for each in jax.tree.leaves(batch))
+            _use_threads(1 if self._size * values < _SHARED_AMONG_THREADS else threads)
+            return batch
+
+        threads = torch.get_num_threads()
+        try:
+            yield take
+        finally:
+            _use_threads(threads)
 
     def _same_draws(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self._seeded(0):
@@ -206,6 +225,11 @@ class _Holder(torch.nn.Module):
 
     def forward(self, others: Any, batch: Any) -> torch.Tensor:
         return self.loss(self.model, others, batch)
+
+
+def _use_threads(count: int) -> None:
+    if torch.get_num_threads() != count:  # setting them empties oneDNN's cache
+        torch.set_num_threads(count)
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
